@@ -1,0 +1,34 @@
+"""What the hardware can do."""
+
+
+import psutil
+import torch
+
+from redraft.errors import RedraftError, require
+
+
+def pick_device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError):
+        raise RedraftError(f"unknown device {name!r}; use cpu, cuda, cuda:N or mps") from None
+    counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    require((device.index or 0) < counts.get(device.type, 0), f"this machine has no device {name}; use cpu")
+    return device
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    # Without these instructions bfloat16 is emulated, several times slower than float32.
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available

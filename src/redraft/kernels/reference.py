@@ -1,0 +1,69 @@
+"""Each op in plain, differentiable PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ExpertLinear = Callable[[Tensor, int], Tensor]
+
+
+def hybrid_embedding(tokens: Tensor, mask: Tensor, beliefs: Tensor) -> Tensor:
+    """DMax's mix of token embeddings [n, hidden] with the mask's, rescaled to the mixed norm."""
+    belief = beliefs[:, None]
+    mixed = belief * tokens + (1 - belief) * mask
+    norm = belief * tokens.norm(dim=-1, keepdim=True) + (1 - belief) * mask.norm()
+    soft = mixed * norm / (mixed.norm(dim=-1, keepdim=True) + 1e-6)
+    return torch.where((belief > 0) & (belief < 1), soft, mixed)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), weight.shape, weight, eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on the leading dimensions of each head, pairing halves."""
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def route_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """LLaDA-MoE: the top probabilities, not renormalised."""
+    weights, experts = logits.softmax(dim=-1).topk(top_k)
+    return weights, experts
+
+
+def route_sigmoid(
+    logits: Tensor, bias: Tensor, top_k: int, groups: int, top_groups: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """LLaDA2: the bias picks groups and then experts, but the weights are unbiased."""
+    scores = logits.sigmoid()
+    ranks = (scores + bias).unflatten(-1, (groups, -1))
+    group_ranks = ranks.topk(2).values.sum(dim=-1)
+    dropped = torch.ones_like(group_ranks, dtype=torch.bool)
+    dropped.scatter_(-1, group_ranks.topk(top_groups).indices, False)
+    experts = ranks.masked_fill(dropped[..., None], -torch.inf).flatten(-2).topk(top_k).indices
+    weights = scores.gather(-1, experts)
+    if top_k > 1:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return weights * scale, experts
+
+
+def mix_experts(x: Tensor, weights: Tensor, experts: Tensor, gate_up: ExpertLinear, down: ExpertLinear) -> Tensor:
+    """Sorts the tokens by expert, so that each touched expert is read once."""
+    chosen, order = experts.flatten().sort(stable=True)
+    touched, counts = (values.tolist() for values in chosen.unique_consecutive(return_counts=True))
+
+    def by_expert(linear: ExpertLinear, rows: Tensor) -> Tensor:
+        return torch.cat(list(map(linear, rows.split(counts), touched)))
+
+    tokens = order // experts.shape[1]
+    outputs = by_expert(down, swiglu(by_expert(gate_up, x[tokens])))
+    return (outputs[order.argsort()].unflatten(0, experts.shape) * weights[..., None]).sum(dim=1)

@@ -1,0 +1,77 @@
+"""Reduces logits to a token and a confidence for each row."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+NOISE_OFFSETS = 2**22
+
+
+class Sampling(NamedTuple):
+    """One entry for each row. Rows at temperature 0 are not sampled."""
+
+    temperature: Tensor
+    top_p: Tensor
+    top_k: Tensor  # 0 for no limit
+    noise_offset: Tensor
+
+
+def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A position draws the same noise at every step and in any batch, until it is re-masked."""
+    state = _mix(np.array([seed], np.uint64))
+    for part in (positions, remasks):
+        state = _mix(state + part.astype(np.uint64))
+    return (state % NOISE_OFFSETS).astype(np.int64)
+
+
+def reduce_logits(logits: Tensor, sampling: Sampling | None) -> Tensor:
+    """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered."""
+    top_tokens = _argmax(logits)
+    probabilities = logits.softmax(dim=-1)
+    tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
+    confidence, top_confidence = probabilities.gather(-1, torch.stack([tokens, top_tokens], dim=-1)).T
+    return torch.stack([tokens, confidence, top_tokens, top_confidence])
+
+
+def _sample(logits: Tensor, top_tokens: Tensor, sampling: Sampling) -> Tensor:
+    """Gumbel-max, so that under the same noise a small change in the logits rarely changes the sample."""
+    temperature, top_p, top_k, offsets = sampling
+    tempered = (logits - logits.gather(-1, top_tokens[:, None])) / temperature.clamp(min=1e-20)[:, None]
+    scores = _gumbel_windows(logits.shape[-1], logits.device)[offsets] + tempered
+    tokens = _argmax(scores)
+    # Instead of sorting: a winner outside the top-k or top-p rules out all that is no likelier. Draw again.
+    rows = ((temperature > 0) & ((top_p < 1) | (top_k > 0))).nonzero()[:, 0]
+    while len(rows):
+        candidates = tempered[rows]
+        likelier = candidates > candidates.gather(-1, tokens[rows, None])
+        outside = (top_p[rows] < 1) & ((candidates.softmax(dim=-1) * likelier).sum(dim=-1) >= top_p[rows])
+        outside |= (top_k[rows] > 0) & (likelier.sum(dim=-1) >= top_k[rows])
+        outside &= likelier.any(dim=-1)
+        rows = rows[outside]
+        scores[rows] = scores[rows].masked_fill_(~likelier[outside], -torch.inf)
+        tokens[rows] = _argmax(scores[rows])
+    return torch.where(temperature > 0, tokens, top_tokens)
+
+
+def _argmax(x: Tensor) -> Tensor:
+    # NumPy's is vectorised, and several times faster than torch's on a CPU.
+    return torch.from_numpy(x.numpy().argmax(axis=-1)) if x.is_cpu else x.argmax(dim=-1)
+
+
+@cache
+def _gumbel_windows(vocab_size: int, device: torch.device) -> Tensor:
+    """A row's noise is a window into one fixed table, which costs a copy and is the same on any device."""
+    table = np.random.default_rng(0).gumbel(size=NOISE_OFFSETS + vocab_size).astype(np.float32)
+    return torch.from_numpy(table).to(device).unfold(0, vocab_size, 1)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

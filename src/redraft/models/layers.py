@@ -1,0 +1,85 @@
+"""The modules that hold weights. Norms and routers are float32; the rest take the model's dtype."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from redraft.kernels import reference
+from redraft.models.config import MoEConfig
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocab_size: int, width: int, mask_id: int | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+        self.mask_id = mask_id
+
+    def forward(self, tokens: Tensor, beliefs: Tensor | None = None) -> Tensor:
+        """Belief 1 is the token and 0 the mask. Without beliefs, every token is hard."""
+        hard = F.embedding(tokens, self.weight).float()
+        if beliefs is None:
+            return hard
+        return reference.hybrid_embedding(hard, self.weight[self.mask_id].float(), beliefs)
+
+
+class Linear(nn.Module):
+    """One or more projections of the same input, fused."""
+
+    def __init__(self, inputs: int, *parts: int, bias: bool = False) -> None:
+        super().__init__()
+        self.parts = parts
+        self.weight = nn.Parameter(torch.empty(sum(parts), inputs))
+        self.bias = nn.Parameter(torch.empty(sum(parts))) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+class Head(Linear):
+    """Gives float32 logits whatever its weights: in bfloat16 the top two often tie."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dtype == torch.float32:
+            return super().forward(x).float()
+        if x.is_cuda:
+            return torch.mm(x.to(self.weight.dtype), self.weight.T, out_dtype=torch.float32)
+        return torch.cat([F.linear(x, rows.float()) for rows in self.weight.split(4096)], dim=-1)
+
+
+class ExpertLinear(nn.Module):
+    def __init__(self, experts: int, inputs: int, *parts: int) -> None:
+        super().__init__()
+        self.parts = parts
+        self.weight = nn.Parameter(torch.empty(experts, sum(parts), inputs))
+
+    def forward(self, x: Tensor, expert: int) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight[expert])
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return reference.rms_norm(x, self.weight, self.eps)
+
+
+class Router(nn.Module):
+    expert_bias: Tensor
+
+    def __init__(self, width: int, config: MoEConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(config.experts, width))
+        if config.scoring == "sigmoid":
+            self.register_buffer("expert_bias", torch.empty(config.experts))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        moe = self.config
+        with torch.autocast(x.device.type, enabled=False):
+            logits = F.linear(x, self.weight)
+        if moe.scoring == "softmax":
+            return reference.route_softmax(logits, moe.top_k)
+        return reference.route_sigmoid(logits, self.expert_bias, moe.top_k, moe.groups, moe.top_groups, moe.scale)

@@ -1,0 +1,58 @@
+"""Where each of the model's tensors lies in a published checkpoint."""
+
+import re
+from collections.abc import Container
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+from redraft.models.families import MERGED_EXPERT_NAMES, Names
+from redraft.models.layers import ExpertLinear, Linear
+from redraft.models.transformer import Transformer
+
+
+class Piece(NamedTuple):
+    """A published tensor, and the part of ours that it fills."""
+
+    name: str
+    region: tuple[int | slice, ...]
+
+
+def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dict[str, list[Piece]]:
+    """Our tensor's name -> its pieces. Experts are separate unless `stored` has them merged."""
+    return {
+        key: _pieces(model, key, names, stored)
+        for key in model.state_dict()
+        if not (key == "head.weight" and model.config.tied)
+    }
+
+
+def published_tensors(model: Transformer, names: Names) -> dict[str, Tensor]:
+    """Views of the model's tensors under their published names."""
+    state = model.state_dict()
+    return {piece.name: state[key][piece.region] for key, pieces in layout(model, names).items() for piece in pieces}
+
+
+def _pieces(model: Transformer, key: str, names: Names, stored: Container[str]) -> list[Piece]:
+    path, _, kind = key.rpartition(".")
+    module = model.get_submodule(path)
+    layer, pattern = re.findall(r"\d+", path), re.sub(r"\d+", "{}", path)
+
+    def split(templates: tuple[str, ...]) -> list[tuple[str, slice]]:
+        if len(templates) == 1:
+            return [(templates[0], slice(None))]
+        assert isinstance(module, Linear | ExpertLinear)
+        bounds = pairwise(accumulate(module.parts, initial=0))
+        return [(template, slice(*rows)) for template, rows in zip(templates, bounds, strict=True)]
+
+    if not isinstance(module, ExpertLinear):
+        return [Piece(f"{name.format(*layer)}.{kind}", (rows,)) for name, rows in split(names[pattern])]
+    for merged in MERGED_EXPERT_NAMES:
+        if merged[pattern][0].format(*layer) in stored:
+            return [Piece(name.format(*layer), (slice(None), rows)) for name, rows in split(merged[pattern])]
+    return [
+        Piece(f"{name.format(*layer, expert)}.{kind}", (expert, rows))
+        for expert in range(len(module.weight))
+        for name, rows in split(names[pattern])
+    ]

@@ -1,0 +1,80 @@
+"""Builds a transformer and fills it, one module at a time, straight on its device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from redraft.errors import require
+from redraft.models.config import ModelConfig
+from redraft.models.families import Names
+from redraft.models.layers import RMSNorm, Router
+from redraft.models.layout import Piece, layout, published_tensors
+from redraft.models.transformer import Transformer
+from redraft.models.weights import Weights
+
+# Gives the module to use in place of a freshly loaded one, such as its packed form.
+Finish = Callable[[nn.Module], nn.Module]
+
+
+def build_empty(config: ModelConfig) -> Transformer:
+    with torch.device("meta"):
+        return Transformer(config)
+
+
+def published_shapes(config: ModelConfig, names: Names) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in published_tensors(build_empty(config), names).items()}
+
+
+@torch.no_grad()
+def load_model(
+    config: ModelConfig,
+    names: Names,
+    weights: Weights,
+    device: torch.device,
+    dtype: torch.dtype,
+    finish: Finish = lambda module: module,
+) -> Transformer:
+    if f"{names['head'][0]}.weight" in weights.shapes:
+        config = replace(config, tied=False)  # some tied checkpoints store the head all the same
+    model = build_empty(config)
+    pieces = layout(model, names, weights.shapes)
+    _check_complete(model, pieces, weights)
+
+    modules = {path: module for path, module in model.named_modules() if hasattr(module, "weight")}
+    if config.tied:
+        del modules["head"]
+    # Largest first, so that the largest passing copies are made while memory is still empty.
+    for path in sorted(modules, key=lambda path: -modules[path].get_parameter("weight").numel()):
+        module = modules.pop(path)
+        module.to(torch.float32 if isinstance(module, RMSNorm | Router) else dtype).to_empty(device=device)
+        for kind, tensor in module.state_dict().items():
+            for piece in pieces[f"{path}.{kind}"]:
+                weights.read_into(tensor[piece.region], piece.name)
+        del tensor
+        model.set_submodule(path, finish(module))
+        if config.tied and path == "embedding":
+            model.head.weight = module.get_parameter("weight")  # type: ignore[assignment]
+            model.set_submodule("head", finish(model.head))
+    model.frequencies = model.frequencies.to(device)
+    return model
+
+
+def _check_complete(model: Transformer, pieces: dict[str, list[Piece]], weights: Weights) -> None:
+    state = model.state_dict()
+    expected = {piece.name: tuple(state[key][piece.region].shape) for key in pieces for piece in pieces[key]}
+    for problem, found in (
+        ("lacks", expected.keys() - weights.shapes.keys()),
+        ("has the unexpected", weights.shapes.keys() - expected.keys()),
+    ):
+        more = f" and {len(found) - 1} more" if len(found) > 1 else ""
+        require(
+            not found,
+            f"the checkpoint {problem} tensor {min(found, default='')}{more}; check that config.json belongs to it",
+        )
+    for name, shape in expected.items():
+        require(
+            weights.shapes[name] == shape,
+            f"{name} has shape {weights.shapes[name]}, but config.json implies {shape}",
+        )

@@ -1,0 +1,68 @@
+"""Sources of weights: a checkpoint's safetensors files, or a random generator."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from redraft.errors import RedraftError, require
+from redraft.files import read_json
+
+STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+
+
+class Weights(Protocol):
+    shapes: Mapping[str, tuple[int, ...]]
+    dtype: torch.dtype
+
+    def read_into(self, target: Tensor, name: str) -> None: ...
+
+
+class StoredWeights:
+    def __init__(self, folder: Path) -> None:
+        index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+        self.shapes: Mapping[str, tuple[int, ...]] = {}
+        self._files: dict[str, safe_open] = {}
+        sizes: Counter[torch.dtype] = Counter()
+        for shard in sorted(set(index.values())) or ["model.safetensors"]:
+            file = _open(folder / shard)
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                tensor = file.get_slice(name)
+                require(
+                    tensor.get_dtype() in STORED_DTYPES,
+                    f"{name} is stored as {tensor.get_dtype()}; use an unquantised checkpoint",
+                )
+                self.shapes[name], self._files[name] = tuple(tensor.get_shape()), file
+                sizes[STORED_DTYPES[tensor.get_dtype()]] += torch.Size(self.shapes[name]).numel()
+        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def read_into(self, target: Tensor, name: str) -> None:
+        target.copy_(self._files[name].get_tensor(name))
+
+
+class RandomWeights:
+    """Seeded by name, so that the values do not depend on the order of loading."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, seed: int = 0) -> None:
+        self.shapes, self.dtype, self.seed = shapes, dtype, seed
+
+    def read_into(self, target: Tensor, name: str) -> None:
+        if target.ndim == 1:
+            target.fill_(0 if name.endswith("bias") else 1)
+            return
+        generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode(), self.seed))
+        target.uniform_(-0.035, 0.035, generator=generator)  # a deviation of 0.02
+
+
+def _open(path: Path) -> safe_open:
+    require(path.exists(), f"{path} is missing; download the checkpoint again (only safetensors are read)")
+    try:
+        # Read, not mapped: mapped pages would count as a second copy of the weights.
+        return safe_open(path, framework="pt", backend="pread")
+    except SafetensorError as error:
+        raise RedraftError(f"{path} is truncated or damaged ({error}); download it again") from None

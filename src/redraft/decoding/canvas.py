@@ -1,0 +1,83 @@
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redraft.grid import BlockGrid
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+class Canvas:
+    """One request's text in the making: the prompt, then positions that start out masked.
+
+    A position's input is (token, belief): belief 1 is a hard token, 0 is the mask. Whether a position is
+    open is `masked`'s to say, never its token's, so a prompt may well contain the mask token.
+    """
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        length: int,
+        grid: BlockGrid,
+        mask_id: int,
+        stop_ids: Collection[int] = (),
+        seed: int = 0,
+        anchored: bool = False,
+    ) -> None:
+        self.prompt_length, self.length, self.grid = len(prompt), length, grid
+        self.mask_id, self.stop_ids, self.seed = mask_id, frozenset(stop_ids), seed
+        self.anchored = anchored  # see `Decoder.anchor`
+
+        self.tokens: Ints = np.full(length, mask_id, np.int64)
+        self.tokens[: len(prompt)] = prompt
+        self.masked = np.arange(length) >= len(prompt)
+        self.inputs = self.tokens.copy()
+        self.beliefs: Floats = (~self.masked).astype(np.float32)
+        self.confidence = self.beliefs.copy()  # at each position's latest commit
+        self.remasks: Ints = np.zeros(length, np.int64)
+
+        self.unchanged = 0  # inputs below this are as the model last saw them, so their KV is valid
+        self.final = len(prompt)  # tokens below this are beyond any revision or rollback
+        self.fallbacks = self.rollbacks = 0
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+    def block_at(self, position: int) -> range:
+        """The block that holds `position`, less any prompt tokens."""
+        return range(max(self.grid.start(position), self.prompt_length), min(self.grid.end(position), self.length))
+
+    def blocks_back(self, block: range, count: int) -> int:
+        """The start of the generated block that lies `count` before `block`, or of the first."""
+        return max(self.grid.start(block.start) - count * self.grid.size, self.prompt_length)
+
+    def masks_in(self, window: range) -> Ints:
+        return self.masked[window.start : window.stop].nonzero()[0] + window.start
+
+    def holds_stop(self, window: range) -> bool:
+        return not self.stop_ids.isdisjoint(self.tokens[window.start : window.stop].tolist())
+
+    def commit(self, positions: Ints, tokens: Ints, confidence: Floats) -> None:
+        self.tokens[positions] = tokens
+        self.confidence[positions] = confidence
+        self.masked[positions] = False
+        self.show(positions, tokens, 1)
+
+    def remask(self, positions: Ints) -> None:
+        self.tokens[positions] = self.mask_id
+        self.confidence[positions] = 0
+        self.masked[positions] = True
+        self.remasks[positions] += 1
+        self.show(positions, self.tokens[positions], 0)
+
+    def show(self, positions: Ints, tokens: Ints, beliefs: Floats | float) -> None:
+        """Sets what the next forward sees at `positions`, which ascend."""
+        changed = positions[(self.inputs[positions] != tokens) | (self.beliefs[positions] != beliefs)]
+        if len(changed):
+            self.unchanged = min(self.unchanged, int(changed[0]))
+        self.inputs[positions] = tokens
+        self.beliefs[positions] = beliefs

@@ -1,0 +1,76 @@
+"""What all decoders share. A decoder is a generator: it yields a `Read`, is sent the model's `Prediction`,
+and edits its canvas."""
+
+from collections.abc import Generator
+from dataclasses import asdict, dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redraft.decoding.canvas import Canvas, Floats, Ints
+
+Chosen = NDArray[np.bool_] | Ints  # indexes a prediction's arrays, in ascending order
+
+
+class Read(NamedTuple):
+    window: range  # the positions being decoded
+    positions: Ints  # those of them to predict, ascending
+
+
+class Prediction(NamedTuple):
+    """One entry for each position read. At temperature 0 the sample is the top token."""
+
+    tokens: Ints
+    confidence: Floats
+    top_tokens: Ints
+    top_confidence: Floats
+
+
+Steps = Generator[Read, Prediction, None]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    name: ClassVar[str]
+    revises: ClassVar[bool] = False  # whether a committed token can change again
+
+    @property
+    def reach(self) -> int:
+        """How many finished blocks it may still reopen."""
+        return 0
+
+    def fill(self, canvas: Canvas, block: range) -> Steps:
+        """Leaves no mask in the block, nor before it."""
+        raise NotImplementedError
+
+    def decode(self, canvas: Canvas) -> Steps:
+        end = canvas.prompt_length
+        while end < canvas.length:
+            block = canvas.block_at(end)
+            canvas.final = reachable = canvas.blocks_back(block, self.reach)
+            yield from self.fill(canvas, block)
+            end = block.stop
+            if canvas.holds_stop(range(reachable, end)):
+                break
+        canvas.final = end
+
+    def anchor(self, canvas: Canvas, window: range) -> Steps:
+        """A shifted model predicts a window's first token from outside it, where an approximate cache
+        does not recompute. Fast-dLLM spends the forward that refreshes the cache on that token alone."""
+        if canvas.anchored and canvas.masked[window.start]:
+            first = np.array([window.start])
+            prediction = yield Read(window, first)
+            canvas.commit(first, prediction.tokens, prediction.confidence)
+
+    def __str__(self) -> str:
+        settings = ",".join(f"{key}={str(value).lower()}" for key, value in asdict(self).items())
+        return f"{self.name}:{settings}"
+
+
+def or_most_confident(chosen: NDArray[np.bool_], confidence: Floats, canvas: Canvas) -> Chosen:
+    """A rule that selects nothing falls back on one token, so that every forward makes progress."""
+    if chosen.any():
+        return chosen
+    canvas.fallbacks += 1
+    return confidence.argmax(keepdims=True)

@@ -1,0 +1,49 @@
+"""Cache policies. A policy is the span of the canvas that the next forward recomputes."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from redraft.decoding.canvas import Canvas, Ints
+from redraft.decoding.decoder import Read
+
+Cache = Literal["none", "prefix", "dual"]
+PREFILL_TOKENS = 2048
+
+
+class Span(NamedTuple):
+    """The positions fed to one forward, which writes their keys and values."""
+
+    start: int
+    stop: int
+    visible: Ints  # each fed position attends to the positions below this
+    rows: Ints  # the fed positions whose outputs are scored; none in a prefill
+
+
+def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool) -> Span:
+    """From the first block whose input has changed, which is exact.
+
+    So the prompt, or a finished block's final tokens, ride along with the next block's first forward,
+    and a rollback needs no invalidation of its own.
+    """
+    grid, rows = canvas.grid, _rows(read, shift)
+    stop = min(grid.end(int(rows[-1])), canvas.length)
+    start = 0 if cache == "none" else min(grid.start(canvas.unchanged), int(rows[0]))
+    prefill_stop = grid.end(start + PREFILL_TOKENS - 1)
+    if cache != "none" and prefill_stop <= rows[0]:
+        stop, rows = prefill_stop, rows[:0]
+    return Span(start, stop, np.minimum(grid.end(np.arange(start, stop)), stop), rows)
+
+
+def bidirectional_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, refresh: bool) -> Span:
+    """Everything when the window has moved; in between, Fast-dLLM's approximations."""
+    rows = _rows(read, shift)
+    start, stop = 0, canvas.length
+    if cache != "none" and not refresh:
+        start = min(read.window.start, int(rows[0]))
+        stop = read.window.stop if cache == "dual" else canvas.length
+    return Span(start, stop, np.full(stop - start, canvas.length), rows)
+
+
+def _rows(read: Read, shift: bool) -> Ints:
+    return read.positions - 1 if shift else read.positions

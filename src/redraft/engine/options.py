@@ -1,0 +1,43 @@
+from dataclasses import dataclass, fields
+from typing import Any
+
+from redraft.decoding import Decoder, parse_decoder
+from redraft.decoding.spans import Cache
+from redraft.errors import require
+from redraft.settings import build, check_range, check_types
+
+
+@dataclass(frozen=True)
+class Options:
+    """One request's settings. None leaves the choice to the model."""
+
+    max_tokens: int | None = None
+    decoder: str | Decoder | None = None
+    cache: Cache = "dual"
+    block_size: int | None = None
+    stop: tuple[str, ...] = ()
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    ignore_eos: bool = False
+    trace: bool = False
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        check_range(self, "max_tokens block_size", 1)
+        check_range(self, "temperature top_k", 0)
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}")
+        require(all(self.stop), "a stop string cannot be empty")
+
+
+def parse_options(given: dict[str, Any]) -> Options:
+    values = dict(given)
+    for field in fields(Options):
+        if values.get(field.name) is None:
+            values.pop(field.name, None)
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    if isinstance(values.get("decoder"), str):
+        values["decoder"] = parse_decoder(values["decoder"])
+    return build(Options, values, "option")

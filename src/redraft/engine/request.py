@@ -1,0 +1,145 @@
+"""One prompt's way through the engine. It touches no tensors."""
+
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import NamedTuple
+
+from redraft.decoding import parse_decoder
+from redraft.decoding.canvas import Canvas
+from redraft.decoding.decoder import Prediction
+from redraft.decoding.spans import Span, bidirectional_span, block_causal_span
+from redraft.decoding.trace import Snapshot, Step
+from redraft.engine.options import Options
+from redraft.engine.output import FinishReason, Output
+from redraft.errors import require
+from redraft.grid import BlockGrid
+from redraft.models.checkpoint import Checkpoint
+from redraft.models.config import ModelConfig
+
+# A bidirectional model's canvas costs memory and changes the answer, so its default is short.
+DEFAULT_MAX_TOKENS = {"block_causal": 2048, "full": 256}
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    prompt_tokens: int
+    steps: int  # denoising forwards
+    forwards: int  # every model call
+    rollbacks: int
+    fallbacks: int
+    seconds: float = field(compare=False)
+    trace: list[Step] | None = field(repr=False)
+
+
+class Request:
+    def __init__(self, prompt: Sequence[int], options: Options, checkpoint: Checkpoint) -> None:
+        self.config = config = checkpoint.config
+        self.options = options
+        self.decoder = parse_decoder(options.decoder or checkpoint.default_decoder)
+        max_tokens, length, grid = measure(prompt, options, config)
+        require(
+            config.mask_id is not None or not (self.decoder.revises or (options.block_size or 1) > 1),
+            f"{checkpoint.name} is autoregressive, so leave decoder and block_size unset",
+        )
+        stop_ids = frozenset(() if options.ignore_eos else checkpoint.stop_ids)
+        # Without a seed, sampling differs each time but greedy decoding, RDD's included, does not.
+        seed = options.seed if options.seed is not None else secrets.randbits(63) if options.temperature else 0
+        self.canvas = Canvas(
+            prompt,
+            length,
+            grid,
+            mask_id=config.mask_id or 0,
+            stop_ids=stop_ids,
+            seed=int(seed) % 2**64,
+            anchored=config.shift and config.attention == "full" and options.cache != "none",
+        )
+        self.output = Output(checkpoint.tokenizer, stop_ids, options.stop, max_tokens)
+        self.trace: list[Step] | None = [] if options.trace else None
+        self.steps = self.forwards = 0
+        self.slots = range(0)  # its share of the KV pool, while it runs
+        self.done = False
+        self.error: BaseException | None = None
+        self.started = self.ended = 0.0
+
+        self._decoding = self.decoder.decode(self.canvas)
+        self.read = next(self._decoding)
+        self._cached_window: range | None = None
+
+    def next_span(self) -> Span:
+        canvas, read, cache, shift = self.canvas, self.read, self.options.cache, self.config.shift
+        if self.config.attention == "block_causal":
+            return block_causal_span(canvas, read, cache, shift)
+        return bidirectional_span(canvas, read, cache, shift, refresh=read.window != self._cached_window)
+
+    def advance(self, span: Span, prediction: Prediction) -> None:
+        canvas, read = self.canvas, self.read
+        self.forwards += 1
+        canvas.unchanged, self._cached_window = span.stop, read.window
+        if not len(span.rows):
+            return
+        require(math.isfinite(prediction.top_confidence.sum()), "the model's output is not finite; check its weights")
+        self.steps += 1
+        before, was_final = Snapshot(canvas) if self.options.trace else None, canvas.final
+        try:
+            self.read = self._decoding.send(prediction)
+        except StopIteration:
+            self.done = True
+        if before and self.trace is not None:
+            self.trace.append(before.step(read, prediction))
+        self.output.extend(canvas.tokens[was_final : canvas.final].tolist())
+        self.done |= self.output.hit_stop_string
+        self.ended = time.perf_counter()
+
+    def result(self) -> Result:
+        if self.error:
+            raise self.error
+        output, canvas = self.output, self.canvas
+        assert output.finish_reason, "the request has not finished"
+        return Result(
+            text=output.text,
+            token_ids=output.token_ids,
+            finish_reason=output.finish_reason,
+            prompt_tokens=canvas.prompt_length,
+            steps=self.steps,
+            forwards=self.forwards,
+            rollbacks=canvas.rollbacks,
+            fallbacks=canvas.fallbacks,
+            seconds=self.ended - self.started,
+            trace=self.trace,
+        )
+
+
+class Extent(NamedTuple):
+    max_tokens: int
+    length: int  # of the canvas: the prompt and the answer, in whole blocks
+    grid: BlockGrid
+
+
+def measure(prompt: Sequence[int], options: Options, config: ModelConfig) -> Extent:
+    """Refuses a prompt that the model cannot read, or that leaves too little room."""
+    check_token_ids(prompt, config)
+    room = config.context - len(prompt)
+    max_tokens = options.max_tokens or max(min(DEFAULT_MAX_TOKENS[config.attention], room), 1)
+    require(
+        max_tokens <= room,
+        f"the prompt's {len(prompt)} tokens plus max_tokens={max_tokens} exceed the model's context of "
+        f"{config.context}; shorten the prompt or lower max_tokens",
+    )
+    grid = config.block_grid(len(prompt), min(options.block_size or config.block_size, config.context))
+    return Extent(max_tokens, min(grid.end(len(prompt) + max_tokens - 1), config.context), grid)
+
+
+def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:
+    require(len(ids), "the prompt is empty")
+    integers = all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))
+    require(
+        integers and min(ids) >= 0 and max(ids) < config.vocab_size,
+        f"token ids must be integers from 0 to {config.vocab_size - 1}",
+    )

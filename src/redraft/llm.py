@@ -1,0 +1,169 @@
+"""The public entry point."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from redraft.decoding import Decoder, parse_decoder
+from redraft.decoding.canvas import Canvas
+from redraft.decoding.spans import Span
+from redraft.engine.draft import Draft, draft_of
+from redraft.engine.kv import KVPool
+from redraft.engine.options import Options, parse_options
+from redraft.engine.request import Request, Result, check_token_ids, measure
+from redraft.engine.runner import Runner
+from redraft.engine.setup import EngineSettings, build_engine
+from redraft.errors import require
+from redraft.models.checkpoint import open_checkpoint
+from redraft.models.config import Attention, Grid
+from redraft.models.shapes import SHAPE_PREFIX, open_shape
+from redraft.models.tokenizer import Messages
+from redraft.models.weights import StoredWeights, Weights
+from redraft.settings import build
+
+# Raw text, token ids, or a conversation for the chat template.
+Prompt = str | Sequence[int] | Messages
+
+
+class LLM:
+    """A model, ready to decode. Calls from any number of threads share its batch.
+
+    `settings` are `device`, `dtype`, `kv_tokens` and `max_batch`. The methods' `options` are the fields
+    of `Options`.
+    """
+
+    def __init__(
+        self,
+        model: str | Path = "tiny",
+        *,
+        block_size: int | None = None,
+        attention: Attention | None = None,
+        grid: Grid | None = None,
+        **settings: Any,
+    ) -> None:
+        engine_settings = build(EngineSettings, settings, "setting")
+        traits = {"block_size": block_size, "attention": attention, "grid": grid}
+        weights: Weights
+        if str(model).startswith(SHAPE_PREFIX):
+            self.checkpoint, weights = open_shape(str(model), **traits)
+        else:
+            self.checkpoint = open_checkpoint(model, **traits)
+            weights = StoredWeights(self.checkpoint.folder)
+        self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
+        self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
+        self.engine = build_engine(self.checkpoint, weights, engine_settings)
+        self.device, self.dtype = self.engine.runner.device, self.engine.dtype
+
+    def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
+        """One result for each prompt, in order. A bad prompt is refused before any is decoded."""
+        parsed = parse_options(options)
+        encoded = [self.encode(prompt, parsed) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        results = dict(self.run(self.request(ids, parsed) for ids in encoded))
+        return [results[index] for index in range(len(encoded))]
+
+    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Result]:
+        """`generate` for one conversation or a list of them, through the chat template."""
+        several = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+        conversations: Any = messages if several and messages else [messages]
+        return self.generate([self.tokenizer.encode_chat(each) for each in conversations], **options)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Pieces of text that can no longer change. Joined, they are `generate`'s text."""
+        request = self.request(prompt, parse_options(options))
+
+        def pieces() -> Iterator[str]:
+            sent = 0
+            for _ in self._follow(request):
+                if piece := request.output.settled[sent:]:
+                    sent += len(piece)
+                    yield piece
+
+        return pieces()
+
+    def drafts(self, prompt: Prompt, **options: Any) -> Iterator[Draft]:
+        """The whole answer as it stands after each step. The last draft holds the result."""
+        request = self.request(prompt, replace(parse_options(options), trace=True))
+
+        def each_step() -> Iterator[Draft]:
+            for _ in self._follow(request):
+                with self.engine.lock:
+                    draft = draft_of(request, self.tokenizer)
+                yield draft
+
+        return each_step()
+
+    @torch.inference_mode()
+    def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
+        """The raw [length, vocab] output under the model's own attention, as float32 on the CPU."""
+        ids, config = _as_list(token_ids), self.config
+        check_token_ids(ids, config)
+        length, grid = len(ids), config.block_grid(len(ids))
+        require(length <= config.context, f"{length} tokens exceed the model's context of {config.context}")
+        positions = np.arange(length)
+        visible = np.full(length, length) if config.attention == "full" else grid.end(positions).clip(max=length)
+        # A pool of its own, so that this never waits for, or disturbs, running requests.
+        model, memory = self.engine.runner.model, self.engine.runner.pool.memory
+        runner = Runner(model, KVPool(config, length, memory.device, memory.dtype))
+        hidden = runner.hidden([Canvas(ids, length, grid, 0)], [Span(0, length, visible, positions)], [0])
+        return model.head(hidden).cpu()
+
+    def encode(self, prompt: Prompt, options: Options) -> list[int]:
+        """The prompt's token ids, once it is known that a request for it can run."""
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt)
+        else:
+            items = _as_list(prompt)
+            ids = self.tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
+        self.engine.scheduler.check_fits(measure(ids, options, self.config).length)
+        return ids
+
+    def request(self, prompt: Prompt, options: Options) -> Request:
+        options = options if options.decoder else replace(options, decoder=self.decoder)
+        return Request(self.encode(prompt, options), options, self.checkpoint)
+
+    def run(self, requests: Iterable[Request]) -> Iterator[tuple[int, Result]]:
+        """(index, result) as each finishes. Requests are drawn only as the batch has room for them."""
+        queue = enumerate(requests)
+        active: dict[int, Request] = {}
+        try:
+            while True:
+                for index, request in islice(queue, self.engine.scheduler.max_batch - len(active)):
+                    active[index] = request
+                    self.engine.add(request)
+                if not active:
+                    return
+                self.engine.step()
+                for index in [index for index, request in active.items() if request.done]:
+                    yield index, active.pop(index).result()
+        finally:
+            self.engine.cancel(active.values())
+
+    def _follow(self, request: Request) -> Iterator[None]:
+        """Yields after each step. If the caller stops early, the request's memory is returned."""
+        self.engine.add(request)
+        try:
+            while True:
+                if not request.done:
+                    self.engine.step()
+                done = request.done
+                if done:
+                    request.result()  # raises its error, if it failed
+                yield
+                if done:
+                    return
+        finally:
+            self.engine.cancel([request])
+
+
+def _as_list(prompt: Any) -> list[Any]:
+    items = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
+    require(
+        isinstance(items, list | tuple | range),
+        f"a prompt is text, a list of token ids or a list of messages, not {type(items).__name__}",
+    )
+    return list(items)

@@ -1,0 +1,74 @@
+"""Fixtures' paths, and small models to test with."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+from redraft import LLM
+from redraft.decoding.canvas import Canvas
+from redraft.decoding.decoder import Prediction
+from redraft.decoding.trace import Snapshot
+from redraft.grid import BlockGrid
+
+GOLDEN = Path(__file__).parent / "golden"
+FAMILIES = ["llada", "llada_moe", "llada2_moe", "dream", "sdar", "a2d_qwen3"]
+DECODERS = [
+    "vanilla:steps=3",
+    "threshold:threshold=0.8",
+    "factor",
+    "spd",
+    "rdd:factor=0.3,rollbacks=2",
+    "rdd:factor=1,recovery_factor=0.2",
+]
+MASK = 99
+
+
+@cache
+def golden_llm(family, **settings):
+    return LLM(GOLDEN / family, **{"device": "cpu", "block_size": 8} | settings)
+
+
+@cache
+def golden_traces(family):
+    return json.loads((GOLDEN / family / "traces.json").read_text())
+
+
+def edited_copy(family, folder, config=None, tensors=None):
+    """A golden checkpoint with `config` merged into its own, and `tensors` applied to its weights."""
+    shutil.copytree(GOLDEN / family, folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | (config or {})))
+    if tensors:
+        weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        tensors(weights)
+        save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def random_prompts(count, seed=0, longest=40):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, 128, rng.integers(1, longest)).tolist() for _ in range(count)]
+
+
+def blank_canvas(blocks, size=4, prompt=(1, 2), **settings):
+    return Canvas(prompt, len(prompt) + blocks * size, BlockGrid(size, len(prompt)), MASK, **settings)
+
+
+def run_scripted(decoder, canvas, script):
+    """Decodes with `script(step, positions) -> (tokens, confidence)` for a model. Returns the trace."""
+    decoding, trace = decoder.decode(canvas), []
+    read = next(decoding)
+    while read:
+        tokens, confidence = (np.broadcast_to(each, read.positions.shape) for each in script(len(trace), read.positions))
+        prediction = Prediction(*(tokens, confidence.astype(np.float32)) * 2)
+        before, asked = Snapshot(canvas), read
+        try:
+            read = decoding.send(prediction)
+        except StopIteration:
+            read = None
+        trace.append(before.step(asked, prediction))
+    return trace

@@ -1,5 +1,6 @@
-"""Reading JSON, and writing so that a crash never leaves half a result."""
+"""Reading text and JSON, and writing so that a crash never leaves half a result."""
 
+import io
 import json
 import os
 import shutil
@@ -9,6 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from redraft.errors import RedraftError, require
+
+
+def decode_text(content: bytes, source: object) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise RedraftError(f"{source} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -23,6 +31,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def check_output(path: Path, overwrite: bool) -> None:
+    require(not path.exists() or path.is_file(), f"{path} is not a regular file; name one")
+    require(overwrite or not path.exists(), f"{path} exists; choose another name or pass --overwrite")
+
+
 def write_json(path: Path, content: object) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -31,6 +44,7 @@ def write_json(path: Path, content: object) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a sibling path to write to, which takes `path`'s place once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
         yield draft

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from redraft.errors import RedraftError, require
+from redraft.files import decode_text
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,7 @@ class Row:
 
 def read_rows(path: Path) -> list[Row]:
     """A .txt file holds one prompt a line; any other file, one JSON object a line."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError:
-        raise RedraftError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    lines = decode_text(path.read_bytes(), path).split("\n")
     plain = path.suffix.lower() == ".txt"
     rows = [
         _parse(line, f"{path}, line {number}", plain) for number, line in enumerate(lines, 1) if line.strip()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from redraft.errors import require
 from redraft.models.checkpoint import Checkpoint
 from redraft.rows import Row
+from redraft.training.distill import DISTILLED_KEY, DISTILLED_VERSION, question_of
 
 BUCKET_BATCHES = 32
 
@@ -21,11 +22,11 @@ class Example(NamedTuple):
 
 def encode_example(row: Row, checkpoint: Checkpoint) -> Example:
     with row.blamed():
-        messages, reply = row.messages(), row.get("response", "answer")
-        if reply is None and messages and isinstance(last := messages[-1], dict) and last.get("role") == "assistant":
-            messages, reply = messages[:-1], last.get("content")
+        require(row.get(DISTILLED_KEY) in (None, DISTILLED_VERSION), "a later Redraft wrote this; upgrade")
+        messages, question = row.messages(), question_of(row)
+        reply = messages[-1].get("content") if len(question) < len(messages) else row.get("response", "answer")
         require(isinstance(reply, str), 'a row needs a "response" (text), or messages that end with the assistant')
-        prompt = checkpoint.tokenizer.encode_chat(messages)
+        prompt = checkpoint.tokenizer.encode_chat(question)
         tokens = [*prompt, *checkpoint.tokenizer.encode_reply(reply), checkpoint.stop_ids[0]]
     return Example(np.array(tokens, np.int32), len(prompt))
 

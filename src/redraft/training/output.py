@@ -23,7 +23,6 @@ FREE_ON_RESUME = ("steps", "epochs", "save_every", "device", "compile", "output"
 def save_checkpoint(
     model: Transformer, source: Checkpoint, folder: Path, dtype: torch.dtype, record: dict[str, Any]
 ) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for name in DESCRIPTION_FILES:
         if (source.folder / name).exists():
             copy_file(source.folder / name, folder / name)
@@ -38,7 +37,6 @@ def save_checkpoint(
 
 
 def save_state(recipe: Recipe, data_digest: int, state: dict[str, Any]) -> None:
-    Path(recipe.output).mkdir(parents=True, exist_ok=True)
     with replacing(Path(recipe.output) / STATE_FILE) as draft, draft.open("wb") as file:
         torch.save({"format_version": STATE_VERSION, "identity": _identity(recipe, data_digest)} | state, file)
 

@@ -32,6 +32,7 @@ class Progress(NamedTuple):
     step: int
     loss: float
     tokens: int
+    saved: bool
     validation_loss: float | None
 
 
@@ -73,7 +74,7 @@ class Trainer:
             saving = self.step % self.recipe.save_every == 0 or self.step == self.steps
             if saving:
                 self._save_state()
-            yield Progress(self.step, loss, tokens, self.validate() if saving and self.validation else None)
+            yield Progress(self.step, loss, tokens, saving, self.validate() if saving and self.validation else None)
         self._save_checkpoint()
 
     def _train_step(self) -> tuple[float, int]:

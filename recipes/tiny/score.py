@@ -1,0 +1,34 @@
+"""Accuracy and tokens per forward on generated problems: score.py MODEL DECODER [DECODER ...]"""
+
+import argparse
+from itertools import islice
+
+from redraft import LLM
+from redraft.evaluation.word_problems import final_answer, problems
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("decoders", nargs="+")
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--block-size", type=int)
+    args = parser.parse_args()
+
+    llm = LLM(args.model, block_size=args.block_size)
+    unseen = list(islice(problems(args.split), args.count))
+    chats = [[{"role": "user", "content": problem.question}] for problem in unseen]
+    for decoder in args.decoders:
+        results = llm.chat(chats, decoder=decoder, max_tokens=320)
+        right = sum(final_answer(r.text) == problem.answer for r, problem in zip(results, unseen, strict=True))
+        tokens, forwards = sum(len(r.token_ids) for r in results), sum(r.forwards for r in results)
+        print(
+            f"{args.model} {decoder}: {100 * right / len(unseen):.1f}% right, "
+            f"{tokens / forwards:.2f} tokens per forward ({tokens} / {forwards})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""The `redraft` command. Each command imports what it needs when it runs, so `--help` needs no torch."""
+
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from redraft.cli import bench, distill, generate, train
+from redraft.errors import RedraftError
+
+app = typer.Typer(
+    help="Run and train diffusion language models, with decoding that can take a token back.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (generate.generate, distill.distill, train.train, bench.bench):
+    app.command()(command)
+
+
+def main() -> NoReturn:
+    logging.basicConfig(format="redraft: %(message)s")
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="redraft", standalone_mode=False))
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would complain again while flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except RedraftError as error:
+        _fail(str(error))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", status=2)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print("redraft:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,51 @@
+"""Shows a draft being revised, in a terminal."""
+
+import re
+from collections.abc import Iterable
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.text import Text
+
+from redraft.engine.draft import Draft
+from redraft.engine.request import Result
+
+
+class DraftView:
+    def __init__(self) -> None:
+        self.draft = Draft("", [], 0, None)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        draft = self.draft
+        text = Text(printable(draft.text))
+        for piece, confidence, revised in draft.pending:
+            style = "bold red" if revised else "dim" if piece is None else "cyan" if confidence >= 0.9 else "yellow"
+            text.append("░" if piece is None else printable(piece), style)
+        # The end of a long answer is where the action is.
+        yield from text.wrap(console, options.max_width)[-max(console.height - 2, 1) :]
+
+
+def show_drafts(drafts: Iterable[Draft]) -> Result:
+    view = DraftView()
+    with Live(view, transient=True, refresh_per_second=20):
+        for view.draft in drafts:
+            pass
+    result = view.draft.result
+    assert result
+    print(printable(result.text))
+    Console(stderr=True).print(summary(result), style="dim", highlight=False)
+    return result
+
+
+def summary(result: Result) -> str:
+    tokens = len(result.token_ids)
+    cut = ", cut off at max_tokens" if result.finish_reason == "length" else ""
+    return (
+        f"{tokens} tokens in {result.forwards} forwards: {tokens / result.forwards:.1f} a forward, "
+        f"{tokens / result.seconds:,.0f} tokens/s{cut}"
+    )
+
+
+def printable(text: str) -> str:
+    """A model's text must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r\n", "\n"))

@@ -1,0 +1,33 @@
+"""Answers a file's worth of prompts through the batching engine."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import asdict
+
+from redraft.engine.options import Options
+from redraft.engine.request import Result
+from redraft.llm import LLM, Prompt
+from redraft.rows import Row
+
+
+class Job:
+    """Checks every row before any is decoded, so that a bad one at the end wastes no work."""
+
+    def __init__(self, llm: LLM, rows: Sequence[Row], prompt_of: Callable[[Row], Prompt], options: Options) -> None:
+        self.llm, self.rows, self.options = llm, rows, options
+        self.prompts = []
+        for row in rows:
+            with row.blamed():
+                self.prompts.append(llm.encode(prompt_of(row), options))
+
+    def identity(self) -> object:
+        """All that decides the results."""
+        llm, options = self.llm, self.options
+        settings = asdict(options) | {"decoder": str(options.decoder or llm.decoder)}
+        model = [llm.checkpoint.folder.resolve(), llm.checkpoint.record, llm.config, llm.dtype]
+        return [model, settings, self.prompts, [row.fields for row in self.rows]]
+
+    def results(self, done: Container[int] = ()) -> Iterator[tuple[int, Result]]:
+        """(row index, result) as each finishes."""
+        todo = [index for index in range(len(self.rows)) if index not in done]
+        for at, result in self.llm.run(self.llm.request(self.prompts[index], self.options) for index in todo):
+            yield todo[at], result

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from redraft.engine.request import Request
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the test models are too small to share out
@@ -10,3 +12,16 @@ torch.set_num_threads(1)  # the test models are too small to share out
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def fed_spans(monkeypatch):
+    """Every span that a request is advanced by, in order."""
+    spans, advance = [], Request.advance
+
+    def recording(request, span, prediction):
+        spans.append(span)
+        advance(request, span, prediction)
+
+    monkeypatch.setattr(Request, "advance", recording)
+    return spans

@@ -37,7 +37,7 @@ class Batch:
     tokens: Tensor  # [examples * length]
     positions: Tensor
     visible: Tensor  # [examples, 1, length, length]
-    # One entry for each supervised position:
+    # One entry for each supervised position, then padding of weight 0:
     rows: Tensor  # the output that predicts it
     targets: Tensor
     weights: Tensor
@@ -50,15 +50,17 @@ class Batch:
 
 def collate(examples: Sequence[Noised], config: ModelConfig, device: torch.device) -> Batch:
     laid_out = [_lay_out(example, config) for example in examples]
-    length = max(inputs.shape[1] for inputs, _ in laid_out)
+    length = _round_up(max(inputs.shape[1] for inputs, _ in laid_out), 16)
     padded = np.zeros((4, len(examples), length), np.int64)
     padded[3] = PADDING
     for index, (inputs, outputs) in enumerate(laid_out):
         padded[:, index, : inputs.shape[1]] = inputs
         outputs[0] += index * length
     tokens, positions, blocks, kinds = torch.from_numpy(padded).to(device)
-    rows, targets = torch.from_numpy(np.hstack([outputs for _, outputs in laid_out])).to(device)
     weights = np.concatenate([example.weights[example.weights > 0] for example in examples])
+    spare = (0, _round_up(len(weights), 128) - len(weights))
+    weights = np.pad(weights, spare)
+    rows, targets = torch.from_numpy(np.pad(np.hstack([each for _, each in laid_out]), [(0, 0), spare])).to(device)
     return Batch(
         tokens.flatten(),
         positions.flatten(),
@@ -67,6 +69,11 @@ def collate(examples: Sequence[Noised], config: ModelConfig, device: torch.devic
         targets,
         torch.from_numpy(weights).to(device, torch.float32),
     )
+
+
+def _round_up(size: int, multiple: int) -> int:
+    """Kernels are built for each new shape, so fewer shapes make a faster run."""
+    return max(-(-size // multiple), 1) * multiple
 
 
 def _lay_out(example: Noised, config: ModelConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -62,8 +62,8 @@ def roll_out(model: Transformer, examples: Sequence[Noised], seeds: Sequence[int
     asking = [example._replace(weights=example.masked * 1.0) for example in examples]
     batch = collate(asking, model.config, model.frequencies.device)
     counts = [int(example.masked.sum()) for example in examples]
-    rolled = []
-    for index, (example, hidden) in enumerate(zip(examples, batch.hidden(model).split(counts), strict=True)):
+    rolled, states = [], batch.hidden(model)[: sum(counts)].split(counts)
+    for index, (example, hidden) in enumerate(zip(examples, states, strict=True)):
         generator = torch.Generator(hidden.device).manual_seed(seeds[index]) if seeds else None
         guesses = [_predict(model, rows, generator) for rows in hidden.split(_rows_at_once(model))]
         noisy = example.noisy.copy()

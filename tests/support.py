@@ -63,7 +63,9 @@ def run_scripted(decoder, canvas, script):
     decoding, trace = decoder.decode(canvas), []
     read = next(decoding)
     while read:
-        tokens, confidence = (np.broadcast_to(each, read.positions.shape) for each in script(len(trace), read.positions))
+        tokens, confidence = (
+            np.broadcast_to(each, read.positions.shape) for each in script(len(trace), read.positions)
+        )
         prediction = Prediction(*(tokens, confidence.astype(np.float32)) * 2)
         before, asked = Snapshot(canvas), read
         try:

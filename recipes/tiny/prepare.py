@@ -49,7 +49,9 @@ CONFIG = {
 
 
 def write_problems(path, split, count, seed=0):
-    rows = [{"prompt": each.question, "response": each.solution} for each in islice(problems(split, seed), count)]
+    rows = [
+        {"prompt": each.question, "response": each.solution} for each in islice(problems(split, seed), count)
+    ]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return rows
 

@@ -21,7 +21,9 @@ def main():
     chats = [[{"role": "user", "content": problem.question}] for problem in unseen]
     for decoder in args.decoders:
         results = llm.chat(chats, decoder=decoder, max_tokens=320)
-        right = sum(final_answer(r.text) == problem.answer for r, problem in zip(results, unseen, strict=True))
+        right = sum(
+            final_answer(r.text) == problem.answer for r, problem in zip(results, unseen, strict=True)
+        )
         tokens, forwards = sum(len(r.token_ids) for r in results), sum(r.forwards for r in results)
         print(
             f"{args.model} {decoder}: {100 * right / len(unseen):.1f}% right, "

@@ -19,4 +19,6 @@ def __getattr__(name: str) -> object:
     """Imports on first use, so that `redraft --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'redraft' has no attribute {name!r}")
-    return getattr(import_module("redraft.llm" if name in ("LLM", "Options", "Result") else "redraft.decoding"), name)
+    return getattr(
+        import_module("redraft.llm" if name in ("LLM", "Options", "Result") else "redraft.decoding"), name
+    )

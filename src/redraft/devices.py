@@ -1,6 +1,5 @@
 """What the hardware can do."""
 
-
 import psutil
 import torch
 

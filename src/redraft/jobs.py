@@ -12,7 +12,9 @@ from redraft.rows import Row
 class Job:
     """Checks every row before any is decoded, so that a bad one at the end wastes no work."""
 
-    def __init__(self, llm: LLM, rows: Sequence[Row], prompt_of: Callable[[Row], Prompt], options: Options) -> None:
+    def __init__(
+        self, llm: LLM, rows: Sequence[Row], prompt_of: Callable[[Row], Prompt], options: Options
+    ) -> None:
         self.llm, self.rows, self.options = llm, rows, options
         self.prompts = []
         for row in rows:

@@ -62,13 +62,17 @@ class LLM:
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
         """One result for each prompt, in order. A bad prompt is refused before any is decoded."""
         parsed = parse_options(options)
-        encoded = [self.encode(prompt, parsed) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        encoded = [
+            self.encode(prompt, parsed) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
         results = dict(self.run(self.request(ids, parsed) for ids in encoded))
         return [results[index] for index in range(len(encoded))]
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Result]:
         """`generate` for one conversation or a list of them, through the chat template."""
-        several = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(each, list | tuple) for each in messages
+        )
         conversations: Any = messages if several and messages else [messages]
         return self.generate([self.tokenizer.encode_chat(each) for each in conversations], **options)
 
@@ -97,7 +101,7 @@ class LLM:
 
         return each_step()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """The raw [length, vocab] output under the model's own attention, as float32 on the CPU."""
         ids, config = _as_list(token_ids), self.config
@@ -105,7 +109,9 @@ class LLM:
         length, grid = len(ids), config.block_grid(len(ids))
         require(length <= config.context, f"{length} tokens exceed the model's context of {config.context}")
         positions = np.arange(length)
-        visible = np.full(length, length) if config.attention == "full" else grid.end(positions).clip(max=length)
+        visible = (
+            np.full(length, length) if config.attention == "full" else grid.end(positions).clip(max=length)
+        )
         # A pool of its own, so that this never waits for, or disturbs, running requests.
         model, memory = self.engine.runner.model, self.engine.runner.pool.memory
         runner = Runner(model, KVPool(config, length, memory.device, memory.dtype))

@@ -31,6 +31,7 @@ class Row:
     def prompt(self) -> str | list[Any]:
         prompt = self.get("messages", "prompt", "question")
         require(isinstance(prompt, str | list), 'a row needs "prompt" (text) or "messages" (a list)')
+        require(isinstance(prompt, list) or prompt.strip(), "the prompt is empty")
         return prompt
 
     def messages(self) -> list[Any]:

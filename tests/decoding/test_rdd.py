@@ -78,12 +78,12 @@ def test_a_hopeless_model_costs_no_more_than_the_bound(rollbacks):
     seed=st.integers(0, 2**32),
     size=st.integers(1, 8),
     blocks=st.integers(1, 5),
-    decoder=st.builds(
-        RDD, st.floats(0, 4), st.none() | st.floats(0, 1), st.integers(0, 4), st.floats(0, 3)
-    ),
+    decoder=st.builds(RDD, st.floats(0, 4), st.none() | st.floats(0, 1), st.integers(0, 4), st.floats(0, 3)),
     anchored=st.booleans(),
 )
-def test_any_model_terminates_within_the_bound_and_final_tokens_never_change(seed, size, blocks, decoder, anchored):
+def test_any_model_terminates_within_the_bound_and_final_tokens_never_change(
+    seed, size, blocks, decoder, anchored
+):
     canvas, model = blank_canvas(blocks, size, seed=seed, anchored=anchored), noisy_model(seed)
     finals = []
 
@@ -115,7 +115,9 @@ def test_without_rollbacks_it_is_its_plain_rule(seed, factor, anchored):
 @pytest.mark.parametrize("family", ["llada2_moe", "sdar"])
 def test_the_block_causal_cache_stays_exact_through_rollbacks(family):
     options = {"decoder": RDD(factor=0.1, rollbacks=2), "max_tokens": 40, "ignore_eos": True}
-    cached, uncached = (golden_llm(family).generate(random_prompts(4), cache=c, **options) for c in ("dual", "none"))
+    cached, uncached = (
+        golden_llm(family).generate(random_prompts(4), cache=c, **options) for c in ("dual", "none")
+    )
     assert sum(result.rollbacks for result in cached) > 4
     assert cached == uncached
 

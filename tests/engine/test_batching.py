@@ -10,7 +10,10 @@ from support import DECODERS, FAMILIES, GOLDEN, edited_copy, golden_llm, random_
 def mixed_jobs(count):
     settings = zip(random_prompts(count), cycle(DECODERS), cycle([0, 1, 0, 0.7, 0]), strict=False)
     return [
-        (prompt, Options(max_tokens=9 + 2 * index, decoder=decoder, temperature=temperature, seed=index, top_k=9))
+        (
+            prompt,
+            Options(max_tokens=9 + 2 * index, decoder=decoder, temperature=temperature, seed=index, top_k=9),
+        )
         for index, (prompt, decoder, temperature) in enumerate(settings)
     ]
 
@@ -126,7 +129,9 @@ def test_a_request_that_fails_midway_disturbs_no_other(tmp_path):
 def test_the_block_causal_cache_is_exact_also_with_a_shift(family, grid, decoder):
     llm = golden_llm(family, attention="block_causal", grid=grid)
     options = {"decoder": decoder, "max_tokens": 20, "ignore_eos": True}
-    assert llm.generate(random_prompts(3), **options) == llm.generate(random_prompts(3), cache="none", **options)
+    assert llm.generate(random_prompts(3), **options) == llm.generate(
+        random_prompts(3), cache="none", **options
+    )
 
 
 def test_a_long_prompt_is_prefilled_in_a_few_forwards(tmp_path):
@@ -135,7 +140,9 @@ def test_a_long_prompt_is_prefilled_in_a_few_forwards(tmp_path):
         prompt = [index % 100 for index in range(length)]
         [result] = llm.generate([prompt], max_tokens=4, decoder="vanilla:steps=1", ignore_eos=True)
         assert result.forwards - result.steps == prefills
-    [uncached] = llm.generate([prompt], max_tokens=4, decoder="vanilla:steps=1", ignore_eos=True, cache="none")
+    [uncached] = llm.generate(
+        [prompt], max_tokens=4, decoder="vanilla:steps=1", ignore_eos=True, cache="none"
+    )
     assert uncached.token_ids == result.token_ids
 
 
@@ -144,7 +151,9 @@ def test_memory_for_logits_does_not_grow_with_the_batch(tmp_path):
         for name in ("model.embed_tokens.weight", "lm_head.weight"):
             weights[name] = weights[name].repeat(1821, 1)[: 2**18].clone()
 
-    llm = LLM(edited_copy("sdar", tmp_path / "model", {"vocab_size": 2**18}, widen), device="cpu", block_size=32)
+    llm = LLM(
+        edited_copy("sdar", tmp_path / "model", {"vocab_size": 2**18}, widen), device="cpu", block_size=32
+    )
     sizes = []
     llm.engine.runner.model.head.register_forward_hook(lambda _, __, logits: sizes.append(logits.numel()))
     largest = []

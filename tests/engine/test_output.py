@@ -28,7 +28,9 @@ def test_the_default_limit_depends_on_the_attention_and_stays_within_the_context
 def test_seeds(family, decoder):
     def tokens(**options):
         llm = golden_llm(family)
-        return llm.generate([[5, 6, 7]], decoder=decoder, max_tokens=40, ignore_eos=True, **options)[0].token_ids
+        return llm.generate([[5, 6, 7]], decoder=decoder, max_tokens=40, ignore_eos=True, **options)[
+            0
+        ].token_ids
 
     assert tokens(temperature=1, seed=1) == tokens(temperature=1, seed=1) != tokens(temperature=1, seed=2)
     assert tokens(temperature=5) != tokens(temperature=5)
@@ -48,7 +50,9 @@ def test_a_model_whose_top_logit_is_the_mask_emits_none(decoder, tmp_path):
     llm = LLM(edited_copy("sdar", tmp_path / "model", tensors=favour_mask))
     assert (llm.logits([1, 135, 135]).argmax(dim=-1) == 135).all()
     for temperature in (0, 1):
-        [result] = llm.generate([[1]], decoder=decoder, max_tokens=12, temperature=temperature, ignore_eos=True)
+        [result] = llm.generate(
+            [[1]], decoder=decoder, max_tokens=12, temperature=temperature, ignore_eos=True
+        )
         assert len(result.token_ids) == 12 and 135 not in result.token_ids
 
 
@@ -58,7 +62,9 @@ def test_a_mask_token_in_the_prompt_is_ordinary(family, decoder):
     llm, text = golden_llm(family, block_size=32), "What does <|mask|> mean?"
     ids = llm.tokenizer.encode(text)
     assert llm.config.mask_id in ids and len(ids) < 32
-    from_text, from_ids = llm.generate([text, ids], decoder=decoder, max_tokens=8, ignore_eos=True, trace=True)
+    from_text, from_ids = llm.generate(
+        [text, ids], decoder=decoder, max_tokens=8, ignore_eos=True, trace=True
+    )
     assert from_text.token_ids == from_ids.token_ids and len(from_ids.token_ids) == 8
     assert min(position for step in from_ids.trace for position in step.committed + step.revised) == len(ids)
 
@@ -77,7 +83,9 @@ def test_the_joined_stream_is_the_text_and_a_stop_string_only_cuts_it(family, de
     assert "".join(llm.stream(prompt, stop=[stop], **options)) == cut.text
 
 
-@given(text=st.text("ab 😀é\n", max_size=20), stops=st.lists(st.text("ab😀", min_size=1, max_size=3), max_size=2))
+@given(
+    text=st.text("ab 😀é\n", max_size=20), stops=st.lists(st.text("ab😀", min_size=1, max_size=3), max_size=2)
+)
 def test_settled_text_never_changes_nor_shows_part_of_a_character_or_stop_string(text, stops):
     tokens = [*BYTE_LEVEL.encode(text), 0]
     output, at_once, shown = Output(BYTE_LEVEL, {0}, stops, 1000), Output(BYTE_LEVEL, {0}, stops, 1000), []

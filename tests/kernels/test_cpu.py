@@ -18,4 +18,6 @@ def test_packed_products_match_the_reference(dtype, float32_output, rows, monkey
     result = product(x)
     assert result.dtype == torch.float32 or not float32_output
     tolerance = 1e-4 if result.dtype == torch.float32 else 0.2
-    torch.testing.assert_close(result.float(), F.linear(x, weight.float(), bias.float()), atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        result.float(), F.linear(x, weight.float(), bias.float()), atol=tolerance, rtol=0
+    )

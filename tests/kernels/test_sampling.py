@@ -22,8 +22,12 @@ DRAWS = 20_000
 )
 def test_samples_follow_the_distribution_and_confidence_is_untempered(temperature, top_p, top_k, weights):
     offsets = torch.from_numpy(noise_offsets(7, np.arange(DRAWS), np.zeros(DRAWS, np.int64)))
-    sampling = Sampling(*(torch.full([DRAWS], float(value)) for value in (temperature, top_p, top_k)), offsets)
-    tokens, confidence, top_tokens, top_confidence = reduce_logits(PROBABILITIES.log().repeat(DRAWS, 1), sampling)
+    sampling = Sampling(
+        *(torch.full([DRAWS], float(value)) for value in (temperature, top_p, top_k)), offsets
+    )
+    tokens, confidence, top_tokens, top_confidence = reduce_logits(
+        PROBABILITIES.log().repeat(DRAWS, 1), sampling
+    )
 
     expected = torch.as_tensor(weights) / sum(weights)
     shares = tokens.long().bincount(minlength=5) / DRAWS
@@ -37,4 +41,6 @@ def test_noise_depends_on_seed_position_and_remasks_alone():
     positions, never = np.arange(50), np.zeros(50, np.int64)
     offsets = noise_offsets(1, positions, never)
     assert (noise_offsets(1, positions[20:], never[20:]) == offsets[20:]).all()
-    assert len({*offsets, *noise_offsets(2, positions, never), *noise_offsets(1, positions, never + 1)}) == 150
+    assert (
+        len({*offsets, *noise_offsets(2, positions, never), *noise_offsets(1, positions, never + 1)}) == 150
+    )

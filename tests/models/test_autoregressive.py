@@ -44,13 +44,19 @@ def test_smollm2_gives_the_same_greedy_text_alone_and_batched():
     llm = LLM(SMOLLM, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(llm.checkpoint.folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(llm.checkpoint.folder, dtype=torch.float32)
-    questions = ["What is the capital of France?", "Write a haiku about 🌧️ rain.", "def fib(n):\n    # finish this"]
+    questions = [
+        "What is the capital of France?",
+        "Write a haiku about 🌧️ rain.",
+        "def fib(n):\n    # finish this",
+    ]
     chats = [[{"role": "user", "content": question}] for question in questions]
     expected = []
     for chat in chats:
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         assert llm.tokenizer.encode_chat(chat) == inputs["input_ids"][0].tolist()
-        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
         expected.append(tokenizer.decode(output, skip_special_tokens=True))
 
     assert [llm.chat(chat, max_tokens=32)[0].text for chat in chats] == expected

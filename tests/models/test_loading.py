@@ -66,7 +66,8 @@ def test_sharded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "layers", "experts", "fused"), [("llada2_moe", [1, 2], 16, False), ("llada_moe", [0, 1], 8, True)]
+    ("family", "layers", "experts", "fused"),
+    [("llada2_moe", [1, 2], 16, False), ("llada_moe", [0, 1], 8, True)],
 )
 def test_merged_experts(family, layers, experts, fused, tmp_path):
     def merge(weights):

@@ -36,7 +36,9 @@ def test_dreams_tokenizer_is_rebuilt_from_its_vocabulary_and_merges(tmp_path):
 
 def test_a_mask_that_only_the_tokenizer_config_lists_is_found_and_hidden(tmp_path):
     folder = edited_copy("sdar", tmp_path / "model")
-    whole, config = (json.loads((folder / name).read_text()) for name in ("tokenizer.json", "tokenizer_config.json"))
+    whole, config = (
+        json.loads((folder / name).read_text()) for name in ("tokenizer.json", "tokenizer_config.json")
+    )
     whole["added_tokens"].pop()
     config["added_tokens_decoder"]["135"]["special"] = False
     (folder / "tokenizer.json").write_text(json.dumps(whole))

@@ -11,7 +11,8 @@ from redraft.errors import require
 def bench(
     model: shared.Model = None,
     shape: Annotated[
-        str | None, Option(help="Random weights: llada-8b, dream-7b, llada2-mini, llada-small or llada2-mini-3.")
+        str | None,
+        Option(help="Random weights: llada-8b, dream-7b, llada2-mini, llada-small or llada2-mini-3."),
     ] = None,
     prompt_tokens: int = 128,
     max_tokens: int = 128,
@@ -30,10 +31,17 @@ def bench(
     from redraft.models.shapes import SHAPE_PREFIX
 
     require(not (model and shape), "give --model or --shape, not both")
-    workload, parsed = Workload(prompt_tokens, max_tokens, batch, repeats), parse_decoder(decoder or "vanilla")
+    workload, parsed = (
+        Workload(prompt_tokens, max_tokens, batch, repeats),
+        parse_decoder(decoder or "vanilla"),
+    )
     start = time.perf_counter()
     llm = shared.load(
-        SHAPE_PREFIX + shape if shape else model, device=device, dtype=dtype, block_size=block_size, max_batch=batch
+        SHAPE_PREFIX + shape if shape else model,
+        device=device,
+        dtype=dtype,
+        block_size=block_size,
+        max_batch=batch,
     )
     report = {
         "model": llm.checkpoint.name,

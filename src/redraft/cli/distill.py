@@ -39,7 +39,9 @@ def distill(
     )  # fmt: skip
     job = Job(llm, rows, question_of, options)
     journal = Journal(output, ["distill", job.identity()], overwrite)
-    shared.run_job(job, journal.rows, lambda index, result: journal.add(index, distilled_row(rows[index], result)))
+    shared.run_job(
+        job, journal.rows, lambda index, result: journal.add(index, distilled_row(rows[index], result))
+    )
     journal.finish()
     dropped = sum(row is None for row in journal.rows.values())
     print(f"Wrote {len(rows) - dropped} answers to {output}; dropped {dropped} unfinished.", file=sys.stderr)

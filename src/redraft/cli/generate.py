@@ -60,7 +60,9 @@ def generate(
         check_output(path, overwrite)
     rows = read_rows(input) if input else [Row({"prompt": _read_prompt(prompt)}, "the prompt")]
     for row in rows:
-        require("text" not in row.fields, f'{row.source}: the answer would replace its "text"; rename that field')
+        require(
+            "text" not in row.fields, f'{row.source}: the answer would replace its "text"; rename that field'
+        )
 
     llm = shared.load(
         model, device=device, dtype=dtype, block_size=block_size, attention=attention, grid=grid,

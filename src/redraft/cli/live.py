@@ -1,7 +1,7 @@
 """Shows a draft being revised, in a terminal."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
@@ -12,21 +12,30 @@ from redraft.engine.request import Result
 
 
 class DraftView:
-    def __init__(self) -> None:
-        self.draft = Draft("", [], 0, None)
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         draft = self.draft
         text = Text(printable(draft.text))
         for piece, confidence, revised in draft.pending:
-            style = "bold red" if revised else "dim" if piece is None else "cyan" if confidence >= 0.9 else "yellow"
+            style = (
+                "bold red"
+                if revised
+                else "dim"
+                if piece is None
+                else "cyan"
+                if confidence >= 0.9
+                else "yellow"
+            )
             text.append("░" if piece is None else printable(piece), style)
         # The end of a long answer is where the action is.
         yield from text.wrap(console, options.max_width)[-max(console.height - 2, 1) :]
 
 
-def show_drafts(drafts: Iterable[Draft]) -> Result:
-    view = DraftView()
+def show_drafts(drafts: Iterator[Draft]) -> Result:
+    view = DraftView(next(drafts))
+    # A thread redraws at its own pace, so decoding never waits for the terminal.
     with Live(view, transient=True, refresh_per_second=20):
         for view.draft in drafts:
             pass

@@ -39,9 +39,15 @@ def train(
         for progress in trainer.run():
             losses.append(progress.loss)
             tokens += progress.tokens
-            status = f"loss {statistics.fmean(losses):.4f}, {tokens / (time.perf_counter() - start):,.0f} tokens/s"
+            status = (
+                f"loss {statistics.fmean(losses):.4f}, {tokens / (time.perf_counter() - start):,.0f} tokens/s"
+            )
             bar.update(task, completed=progress.step, description=status)
             if progress.saved:
-                checked = "" if progress.validation_loss is None else f", validation {progress.validation_loss:.4f}"
+                checked = (
+                    "" if progress.validation_loss is None else f", validation {progress.validation_loss:.4f}"
+                )
                 bar.console.print(f"step {progress.step}: {status}{checked}", highlight=False)
-    bar.console.print(f"Wrote {settings.output}, whose decoder is {trainer.decoder}", markup=False, soft_wrap=True)
+    bar.console.print(
+        f"Wrote {settings.output}, whose decoder is {trainer.decoder}", markup=False, soft_wrap=True
+    )

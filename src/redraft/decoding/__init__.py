@@ -21,7 +21,9 @@ def parse_decoder(spec: str | Decoder) -> Decoder:
     values: dict[str, object] = {}
     for setting in filter(str.strip, settings.split(",")):
         key, equals, value = (part.strip() for part in setting.partition("="))
-        require(equals and key not in values, f"write {name}'s settings once each as key=value, not {setting!r}")
+        require(
+            equals and key not in values, f"write {name}'s settings once each as key=value, not {setting!r}"
+        )
         values[key] = _parse_value(value)
     return build(DECODERS[name], values, f"{name} key")
 

@@ -49,7 +49,9 @@ class Canvas:
 
     def block_at(self, position: int) -> range:
         """The block that holds `position`, less any prompt tokens."""
-        return range(max(self.grid.start(position), self.prompt_length), min(self.grid.end(position), self.length))
+        return range(
+            max(self.grid.start(position), self.prompt_length), min(self.grid.end(position), self.length)
+        )
 
     def blocks_back(self, block: range, count: int) -> int:
         """The start of the generated block that lies `count` before `block`, or of the first."""

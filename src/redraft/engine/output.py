@@ -14,7 +14,9 @@ class Output:
     Tokens are taken one at a time, so the answer does not depend on how many became final at once.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], stops: Sequence[str], limit: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop_ids: Collection[int], stops: Sequence[str], limit: int
+    ) -> None:
         self.tokenizer, self.stop_ids, self.stops, self.limit = tokenizer, stop_ids, stops, limit
         self.token_ids: list[int] = []
         self.text = ""
@@ -43,7 +45,9 @@ class Output:
         if self.finish_reason or not self.stops:
             return self.text
         tails = range(max(len(self.text) - max(map(len, self.stops)), 0), len(self.text) + 1)
-        return self.text[: next(i for i in tails if any(stop.startswith(self.text[i:]) for stop in self.stops))]
+        return self.text[
+            : next(i for i in tails if any(stop.startswith(self.text[i:]) for stop in self.stops))
+        ]
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason

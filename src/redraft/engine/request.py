@@ -50,7 +50,9 @@ class Request:
         )
         stop_ids = frozenset(() if options.ignore_eos else checkpoint.stop_ids)
         # Without a seed, sampling differs each time but greedy decoding, RDD's included, does not.
-        seed = options.seed if options.seed is not None else secrets.randbits(63) if options.temperature else 0
+        seed = (
+            options.seed if options.seed is not None else secrets.randbits(63) if options.temperature else 0
+        )
         self.canvas = Canvas(
             prompt,
             length,
@@ -84,7 +86,10 @@ class Request:
         canvas.unchanged, self._cached_window = span.stop, read.window
         if not len(span.rows):
             return
-        require(math.isfinite(prediction.top_confidence.sum()), "the model's output is not finite; check its weights")
+        require(
+            math.isfinite(prediction.top_confidence.sum()),
+            "the model's output is not finite; check its weights",
+        )
         self.steps += 1
         before, was_final = Snapshot(canvas) if self.options.trace else None, canvas.final
         try:

@@ -26,7 +26,9 @@ class Runner:
     @torch.inference_mode()
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
         requests, spans = zip(*batch, strict=True)
-        hidden = self.hidden([request.canvas for request in requests], spans, [r.slots.start for r in requests])
+        hidden = self.hidden(
+            [request.canvas for request in requests], spans, [r.slots.start for r in requests]
+        )
         reduced = self._reduce(hidden, self._sampling(batch)).cpu().numpy()
         tokens, top_tokens = reduced[::2].astype(np.int64)
         columns = tokens, reduced[1], top_tokens, reduced[3]
@@ -60,7 +62,9 @@ class Runner:
             logits = self.model.head(hidden[rows])
             if config.mask_id is not None:
                 logits[:, config.mask_id] = -torch.inf
-            reduced[:, rows] = reduce_logits(logits, sampling and Sampling(*(column[rows] for column in sampling)))
+            reduced[:, rows] = reduce_logits(
+                logits, sampling and Sampling(*(column[rows] for column in sampling))
+            )
         return reduced
 
     def _sampling(self, batch: Sequence[tuple[Request, Span]]) -> Sampling | None:
@@ -68,8 +72,14 @@ class Runner:
             return None
         settings, offsets = [], []
         for request, span in batch:
-            options, canvas, positions = request.options, request.canvas, request.read.positions[: len(span.rows)]
-            settings.append([options.temperature, options.top_p, min(options.top_k, self.model.config.vocab_size)])
+            options, canvas, positions = (
+                request.options,
+                request.canvas,
+                request.read.positions[: len(span.rows)],
+            )
+            settings.append(
+                [options.temperature, options.top_p, min(options.top_k, self.model.config.vocab_size)]
+            )
             offsets.append(noise_offsets(canvas.seed, positions, canvas.remasks[positions]))
         columns = np.repeat(np.array(settings, np.float32), [len(each) for each in offsets], axis=0).T
         temperature, top_p, top_k = self._to_device(columns)

@@ -38,7 +38,9 @@ class EngineSettings:
 def build_engine(checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> Engine:
     config, device = checkpoint.config, pick_device(settings.device)
     dtype = _pick_dtype(settings.dtype, weights.dtype, device)
-    _check_room(sum(map(prod, weights.shapes.values())) * dtype.itemsize, device, "the model", "a smaller dtype")
+    _check_room(
+        sum(map(prod, weights.shapes.values())) * dtype.itemsize, device, "the model", "a smaller dtype"
+    )
     finish = pack_for_cpu if device.type == "cpu" else lambda module: module
     model = load_model(config, checkpoint.family.names, weights, device, dtype, finish).requires_grad_(False)
 
@@ -60,9 +62,14 @@ def _pick_dtype(asked: str | torch.dtype, stored: torch.dtype, device: torch.dev
     if name != "auto":
         require(name != "float16" or holds_float16, f"float16 overflows on {device}; use bfloat16 or float32")
         return DTYPES[name]
-    return stored if stored == torch.bfloat16 or (stored == torch.float16 and holds_float16) else torch.float32
+    return (
+        stored if stored == torch.bfloat16 or (stored == torch.float16 and holds_float16) else torch.float32
+    )
 
 
 def _check_room(needed: int, device: torch.device, what: str, remedy: str) -> None:
     free = free_memory(device)
-    require(needed <= free, f"{what} needs {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free; use {remedy}")
+    require(
+        needed <= free,
+        f"{what} needs {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free; use {remedy}",
+    )

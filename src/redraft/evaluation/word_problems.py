@@ -117,7 +117,9 @@ class _Story:
         if rng.random() < 0.2:
             aside = self.fill(rng.choice(WORDS["asides"]), n=rng.randint(5, 60))
             question.insert(rng.randint(1, len(question)), aside)
-        question.append(self.fill(rng.choice(WORDS["questions"]), who=self.cast[rng.choice(("name", "they"))]))
+        question.append(
+            self.fill(rng.choice(WORDS["questions"]), who=self.cast[rng.choice(("name", "they"))])
+        )
         solution = [
             self.fill(self.phrase(WORDS["first_lines"]), n=start),
             *(f"Step {number}: {line}" for number, line in enumerate(solved, 1)),

@@ -38,7 +38,9 @@ def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
     rows = max(PACK_ELEMENTS // weight.shape[1], 1)
     prepack, linear = torch.ops.quantized.linear_prepack_fp16, torch.ops.quantized.linear_dynamic_fp16.default
     slices = [
-        prepack(weight[start : start + rows].float(), None if bias is None else bias[start : start + rows].float())
+        prepack(
+            weight[start : start + rows].float(), None if bias is None else bias[start : start + rows].float()
+        )
         for start in range(0, len(weight), rows)
     ]
     if len(slices) == 1:

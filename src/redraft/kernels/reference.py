@@ -56,7 +56,9 @@ def route_sigmoid(
     return weights * scale, experts
 
 
-def mix_experts(x: Tensor, weights: Tensor, experts: Tensor, gate_up: ExpertLinear, down: ExpertLinear) -> Tensor:
+def mix_experts(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: ExpertLinear, down: ExpertLinear
+) -> Tensor:
     """Sorts the tokens by expert, so that each touched expert is read once."""
     chosen, order = experts.flatten().sort(stable=True)
     touched, counts = (values.tolist() for values in chosen.unique_consecutive(return_counts=True))

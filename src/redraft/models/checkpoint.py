@@ -37,7 +37,9 @@ class Checkpoint:
         """The fastest known to be safe. SPD ruins a model without OPUT, so only DMax's name earns it."""
         if "decoder" in self.record:
             return self.record["decoder"]
-        if self.family is LLADA2 and re.search(r"(?<![a-z])dmax[-_](math[-_]|coder[-_])?16b", self.name.lower()):
+        if self.family is LLADA2 and re.search(
+            r"(?<![a-z])dmax[-_](math[-_]|coder[-_])?16b", self.name.lower()
+        ):
             return f"spd:threshold={0.65 if 'coder' in self.name.lower() else 0.5}"
         return f"threshold:threshold={self.family.threshold}"
 

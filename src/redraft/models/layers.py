@@ -82,4 +82,6 @@ class Router(nn.Module):
             logits = F.linear(x, self.weight)
         if moe.scoring == "softmax":
             return reference.route_softmax(logits, moe.top_k)
-        return reference.route_sigmoid(logits, self.expert_bias, moe.top_k, moe.groups, moe.top_groups, moe.scale)
+        return reference.route_sigmoid(
+            logits, self.expert_bias, moe.top_k, moe.groups, moe.top_groups, moe.scale
+        )

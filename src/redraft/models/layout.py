@@ -31,7 +31,11 @@ def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dic
 def published_tensors(model: Transformer, names: Names) -> dict[str, Tensor]:
     """Views of the model's tensors under their published names."""
     state = model.state_dict()
-    return {piece.name: state[key][piece.region] for key, pieces in layout(model, names).items() for piece in pieces}
+    return {
+        piece.name: state[key][piece.region]
+        for key, pieces in layout(model, names).items()
+        for piece in pieces
+    }
 
 
 def _pieces(model: Transformer, key: str, names: Names, stored: Container[str]) -> list[Piece]:

@@ -24,7 +24,9 @@ def build_empty(config: ModelConfig) -> Transformer:
 
 
 def published_shapes(config: ModelConfig, names: Names) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in published_tensors(build_empty(config), names).items()}
+    return {
+        name: tuple(tensor.shape) for name, tensor in published_tensors(build_empty(config), names).items()
+    }
 
 
 @torch.no_grad()

@@ -38,7 +38,9 @@ SHAPES = {
     # Cut down for a CPU.
     "llada-small": (
         "llada",
-        replace(LLADA_8B, vocab_size=32_768, hidden_size=2048, layers=8, heads=16, kv_heads=16, mlp_width=6144),
+        replace(
+            LLADA_8B, vocab_size=32_768, hidden_size=2048, layers=8, heads=16, kv_heads=16, mlp_width=6144
+        ),
     ),
     "llada2-mini-3": ("llada2_moe", replace(LLADA2_MINI, layers=3)),
 }

@@ -38,12 +38,16 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         unbreak = normalizers.Replace(BREAK, "")
-        backend.normalizer = normalizers.Sequence([unbreak, backend.normalizer]) if backend.normalizer else unbreak
+        backend.normalizer = (
+            normalizers.Sequence([unbreak, backend.normalizer]) if backend.normalizer else unbreak
+        )
 
         added = backend.get_added_tokens_decoder().values()
         special = [token.content for token in added if token.special]
         self._special = _inside_any(special)
-        self._markers = _inside_any(token.content for token in added if _is_marker(token.content, token.special))
+        self._markers = _inside_any(
+            token.content for token in added if _is_marker(token.content, token.special)
+        )
 
     @classmethod
     def load(cls, folder: Path, **template_options: Any) -> "Tokenizer":
@@ -53,7 +57,10 @@ class Tokenizer:
         if isinstance(templates := settings.get("chat_template"), list):
             settings["chat_template"] = {each["name"]: each["template"] for each in templates}.get("default")
         whole = folder / "tokenizer.json"
-        require(whole.exists() or (folder / "vocab.json").exists(), f"{folder} has no tokenizer.json or vocab.json")
+        require(
+            whole.exists() or (folder / "vocab.json").exists(),
+            f"{folder} has no tokenizer.json or vocab.json",
+        )
         try:
             backend = tokenizers.Tokenizer.from_file(str(whole)) if whole.exists() else _qwen2_backend(folder)
         except Exception as error:  # the library raises nothing narrower
@@ -126,7 +133,8 @@ class Tokenizer:
 
     def _escape(self, message: Mapping[str, Any]) -> dict[str, str]:
         require(
-            isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content")),
+            isinstance(message, Mapping)
+            and all(isinstance(message.get(key), str) for key in ("role", "content")),
             'each message needs a "role" and a "content", both text',
         )
         # Markers such as <think> are part of what the model itself writes, so its own turns keep them.

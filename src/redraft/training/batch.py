@@ -60,7 +60,9 @@ def collate(examples: Sequence[Noised], config: ModelConfig, device: torch.devic
     weights = np.concatenate([example.weights[example.weights > 0] for example in examples])
     spare = (0, _round_up(len(weights), 128) - len(weights))
     weights = np.pad(weights, spare)
-    rows, targets = torch.from_numpy(np.pad(np.hstack([each for _, each in laid_out]), [(0, 0), spare])).to(device)
+    rows, targets = torch.from_numpy(np.pad(np.hstack([each for _, each in laid_out]), [(0, 0), spare])).to(
+        device
+    )
     return Batch(
         tokens.flatten(),
         positions.flatten(),

@@ -24,8 +24,12 @@ def encode_example(row: Row, checkpoint: Checkpoint) -> Example:
     with row.blamed():
         require(row.get(DISTILLED_KEY) in (None, DISTILLED_VERSION), "a later Redraft wrote this; upgrade")
         messages, question = row.messages(), question_of(row)
-        reply = messages[-1].get("content") if len(question) < len(messages) else row.get("response", "answer")
-        require(isinstance(reply, str), 'a row needs a "response" (text), or messages that end with the assistant')
+        reply = (
+            messages[-1].get("content") if len(question) < len(messages) else row.get("response", "answer")
+        )
+        require(
+            isinstance(reply, str), 'a row needs a "response" (text), or messages that end with the assistant'
+        )
         prompt = checkpoint.tokenizer.encode_chat(question)
         tokens = [*prompt, *checkpoint.tokenizer.encode_reply(reply), checkpoint.stop_ids[0]]
     return Example(np.array(tokens, np.int32), len(prompt))

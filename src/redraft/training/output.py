@@ -9,7 +9,13 @@ from safetensors.torch import save_file
 
 from redraft.errors import require
 from redraft.files import copy_file, replacing, write_json
-from redraft.models.checkpoint import DESCRIPTION_FILES, RECORD_FILE, RECORD_VERSION, RECORDED_TRAITS, Checkpoint
+from redraft.models.checkpoint import (
+    DESCRIPTION_FILES,
+    RECORD_FILE,
+    RECORD_VERSION,
+    RECORDED_TRAITS,
+    Checkpoint,
+)
 from redraft.models.layout import published_tensors
 from redraft.models.transformer import Transformer
 from redraft.training.recipe import Recipe
@@ -17,7 +23,16 @@ from redraft.training.recipe import Recipe
 STATE_FILE = "training-state.pt"
 STATE_VERSION = 1
 # A run may be lengthened or moved; any other change would make it a different run.
-FREE_ON_RESUME = ("steps", "epochs", "save_every", "device", "compile", "output", "validation_data", "decoder")
+FREE_ON_RESUME = (
+    "steps",
+    "epochs",
+    "save_every",
+    "device",
+    "compile",
+    "output",
+    "validation_data",
+    "decoder",
+)
 
 
 def save_checkpoint(
@@ -28,7 +43,9 @@ def save_checkpoint(
             copy_file(source.folder / name, folder / name)
     traits = {key: getattr(source.config, key) for key in RECORDED_TRAITS}
     tensors = {
-        name: tensor.to("cpu", torch.float32 if name.endswith("expert_bias") else dtype, copy=True).contiguous()
+        name: tensor.to(
+            "cpu", torch.float32 if name.endswith("expert_bias") else dtype, copy=True
+        ).contiguous()
         for name, tensor in published_tensors(model, source.family.names).items()
     }
     with replacing(folder / "model.safetensors") as draft:
@@ -38,7 +55,9 @@ def save_checkpoint(
 
 def save_state(recipe: Recipe, data_digest: int, state: dict[str, Any]) -> None:
     with replacing(Path(recipe.output) / STATE_FILE) as draft, draft.open("wb") as file:
-        torch.save({"format_version": STATE_VERSION, "identity": _identity(recipe, data_digest)} | state, file)
+        torch.save(
+            {"format_version": STATE_VERSION, "identity": _identity(recipe, data_digest)} | state, file
+        )
 
 
 def load_state(recipe: Recipe, data_digest: int) -> dict[str, Any] | None:
@@ -59,4 +78,6 @@ def load_state(recipe: Recipe, data_digest: int) -> dict[str, Any] | None:
 
 
 def _identity(recipe: Recipe, data_digest: int) -> dict[str, Any]:
-    return {key: value for key, value in asdict(recipe).items() if key not in FREE_ON_RESUME} | {"data": data_digest}
+    return {key: value for key, value in asdict(recipe).items() if key not in FREE_ON_RESUME} | {
+        "data": data_digest
+    }

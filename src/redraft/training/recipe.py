@@ -62,7 +62,9 @@ class Recipe:
         check_range(self, "learning_rate eos_tokens epochs weight_decay warmup clip seed", 0)
         check_range(self, "suffix_share decay", 0, 1)
         ratio = self.mask_ratio
-        require(len(ratio) == 2 and 0 < ratio[0] <= ratio[1] <= 1, "mask_ratio must be [low, high] within (0, 1]")
+        require(
+            len(ratio) == 2 and 0 < ratio[0] <= ratio[1] <= 1, "mask_ratio must be [low, high] within (0, 1]"
+        )
 
     def block_sizes(self, step: int) -> tuple[int, ...]:
         """Empty once the curriculum is over, and the model's own size applies."""
@@ -75,7 +77,9 @@ def load_recipe(path: Path | None = None, **flags: Any) -> Recipe:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except ValueError as error:
         raise RedraftError(f"{path} is not valid TOML: {error}") from None
-    values = {"objective": "oput"} | values | {key: value for key, value in flags.items() if value is not None}
+    values = (
+        {"objective": "oput"} | values | {key: value for key, value in flags.items() if value is not None}
+    )
     stages = values.get("curriculum", [])
     require(
         isinstance(stages, list) and all(isinstance(stage, dict) for stage in stages),

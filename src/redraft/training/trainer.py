@@ -40,19 +40,29 @@ class Trainer:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.source = source = open_checkpoint(recipe.model)
-        require(source.config.mask_id is not None, f"{source.name} is autoregressive; train a diffusion model")
-        best = "spd:threshold=0.5" if recipe.objective == "oput" else f"threshold:threshold={source.family.threshold}"
+        require(
+            source.config.mask_id is not None, f"{source.name} is autoregressive; train a diffusion model"
+        )
+        best = (
+            "spd:threshold=0.5"
+            if recipe.objective == "oput"
+            else f"threshold:threshold={source.family.threshold}"
+        )
         self.decoder = str(parse_decoder(recipe.decoder or best))
         self.examples = self._read_examples(recipe.data)
         self.validation = self._read_examples(recipe.validation_data) if recipe.validation_data else []
         self.data_digest = zlib.crc32(np.concatenate([example.tokens for example in self.examples]))
         state = output.load_state(recipe, self.data_digest)
         # OPUT meets each example twice an epoch: once masked, once with its own predictions.
-        self.order = BatchOrder(self.examples, recipe.batch_size, 1 + (recipe.objective == "oput"), recipe.seed)
+        self.order = BatchOrder(
+            self.examples, recipe.batch_size, 1 + (recipe.objective == "oput"), recipe.seed
+        )
         self.steps = recipe.steps or max(math.ceil(recipe.epochs * self.order.per_epoch), 1)
 
         self.device = pick_device(recipe.device)
-        self.mixed = has_fast_bfloat16(self.device) if recipe.precision == "auto" else recipe.precision != "float32"
+        self.mixed = (
+            has_fast_bfloat16(self.device) if recipe.precision == "auto" else recipe.precision != "float32"
+        )
         weights = StoredWeights(source.folder)
         self.stored_dtype = weights.dtype
         # Float32 masters: a learning rate of 2e-6 would vanish in bfloat16.
@@ -74,7 +84,9 @@ class Trainer:
             saving = self.step % self.recipe.save_every == 0 or self.step == self.steps
             if saving:
                 self._save_state()
-            yield Progress(self.step, loss, tokens, saving, self.validate() if saving and self.validation else None)
+            yield Progress(
+                self.step, loss, tokens, saving, self.validate() if saving and self.validation else None
+            )
         self._save_checkpoint()
 
     def _train_step(self) -> tuple[float, int]:
@@ -114,12 +126,16 @@ class Trainer:
         longest_reply = max(len(example.tokens) - example.prompt_length for example in chosen)
         noised = []
         for example, rng in zip(chosen, rngs, strict=True):
-            grid = config.block_grid(example.prompt_length, int(rng.choice(block_sizes or [config.block_size])))
+            grid = config.block_grid(
+                example.prompt_length, int(rng.choice(block_sizes or [config.block_size]))
+            )
             # A bidirectional model sees its canvas's length, so it must learn to fill one with end tokens.
             end = example.prompt_length + longest_reply if config.attention == "full" else len(example.tokens)
             noised.append(objectives.noise(example, recipe, grid, end, self.source, rng))
         if second_copies := np.flatnonzero(indices >= len(examples)).tolist():
-            seeds = [int(rngs[i].integers(2**63)) for i in second_copies] if recipe.rollout == "sample" else None
+            seeds = (
+                [int(rngs[i].integers(2**63)) for i in second_copies] if recipe.rollout == "sample" else None
+            )
             with self._autocast():
                 rolled = objectives.roll_out(self.model, [noised[i] for i in second_copies], seeds)
             for i, example in zip(second_copies, rolled, strict=True):
@@ -135,7 +151,9 @@ class Trainer:
         kept = [example for example in examples if len(example.tokens) <= limit]
         require(kept, f"every example in {path} is longer than {limit} tokens; raise max_length")
         if len(kept) < len(examples):
-            log.warning("%s: left out %d examples longer than %d tokens", path, len(examples) - len(kept), limit)
+            log.warning(
+                "%s: left out %d examples longer than %d tokens", path, len(examples) - len(kept), limit
+            )
         return kept
 
     def _save_state(self) -> None:
@@ -162,7 +180,9 @@ def _optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Optimize
     ]
     optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, fused=True)]
     if muon:
-        optimizers.append(torch.optim.Muon(muon, weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw"))
+        optimizers.append(
+            torch.optim.Muon(muon, weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
+        )
     return optimizers
 
 

@@ -1,0 +1,192 @@
+import io
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+import pytest
+
+from redraft import LLM
+from redraft.cli import main
+from redraft.cli.live import printable
+from redraft.journal import Journal
+from support import GOLDEN
+
+QUESTION = "Mia has 14 apples. She buys 9 more. Then she gives 5 to Tom. How many apples does she have now?"
+SMALL = ["--model", GOLDEN / "sdar", "--max-tokens", 8]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def redraft(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["redraft", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_pipe_gets_the_text_alone_and_stderr_one_line_about_the_toy(redraft):
+    [expected] = LLM().chat([{"role": "user", "content": QUESTION}])
+    for outcome in (redraft("generate", QUESTION), redraft("generate", stdin=QUESTION.encode() + b"\r\n")):
+        assert outcome[:2] == (0, expected.text + "\n")
+        assert outcome.err.count("\n") == 1 and "--model" in outcome.err
+    assert redraft("generate", QUESTION, "--model", "tiny").err == ""
+
+
+def test_a_terminal_gets_the_live_draft_and_then_the_answer():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "redraft", "generate", QUESTION, "--decoder", "vanilla"]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    assert process.returncode == 0
+    assert "░" in screen.decode() and b"The answer is 18." in screen and b"tokens/s" in screen
+
+
+def test_a_models_text_cannot_steer_the_terminal():
+    assert printable("a\x1b[2J\x9b\tb\r\n") == "a\ufffd[2J\ufffd\tb\n"
+
+
+def test_json_raw_and_trace(redraft, tmp_path):
+    outcome = redraft("generate", "hello", *SMALL, "--json", "--raw", "--trace", "trace.json")
+    [expected] = LLM(GOLDEN / "sdar").generate(["hello"], max_tokens=8)
+    printed, trace = json.loads(outcome.out), json.loads((tmp_path / "trace.json").read_text())
+    assert (printed["token_ids"], printed["forwards"]) == (expected.token_ids, expected.forwards)
+    assert len(trace["trace"]) == expected.steps
+
+
+def test_rows_keep_their_fields_and_order(redraft, tmp_path):
+    rows = [
+        {"id": 1, "prompt": "a long one " * 5},
+        {"steps": "mine", "messages": [{"role": "user", "content": "b"}]},
+    ]
+    write_rows(tmp_path / "in.jsonl", rows)
+    texts = [redraft("generate", prompt, *SMALL).out[:-1] for prompt in (rows[0]["prompt"], "b")]
+    expected = [row | {"text": text} for row, text in zip(rows, texts, strict=True)]
+
+    assert redraft("generate", "--input", "in.jsonl", "--output", "out.jsonl", *SMALL).status == 0
+    assert read_rows(tmp_path / "out.jsonl") == expected
+    detailed = redraft("generate", "--input", "in.jsonl", "--json", *SMALL).out.splitlines()
+    assert all(json.loads(line).items() > row.items() for line, row in zip(detailed, expected, strict=True))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.txt", "\ufeffone\r\n\r\ntwo\r\n"),
+        ("in.jsonl", '\ufeff{"Prompt": "one"}\r\n \r\n{"prompt": "two"}'),
+    ],
+)
+def test_files_as_people_save_them(name, content, redraft, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    texts = [
+        json.loads(line)["text"] for line in redraft("generate", "--input", name, *SMALL).out.splitlines()
+    ]
+    assert texts == [redraft("generate", prompt, *SMALL).out[:-1] for prompt in ("one", "two")]
+
+
+def test_a_full_disk_loses_nothing_and_a_rerun_completes(redraft, tmp_path, monkeypatch):
+    write_rows(tmp_path / "in.jsonl", [{"prompt": "x" * length} for length in range(1, 7)])
+    command = ["generate", "--input", "in.jsonl", *SMALL, "--output"]
+    redraft(*command, "whole.jsonl")
+    add, added = Journal.add, []
+
+    def add_until_full(journal, index, row):
+        added.append(index)
+        if len(added) == 4:
+            with journal.path.open("a") as file:
+                file.write('[3, {"prom')
+            raise OSError(28, "No space left on device")
+        add(journal, index, row)
+
+    monkeypatch.setattr(Journal, "add", add_until_full)
+    assert "No space left" in redraft(*command, "out.jsonl").err
+    assert "another job" in redraft(*command, "out.jsonl", "--top-k", 2).err
+    assert redraft(*command, "out.jsonl").status == 0
+    assert len(added) == 7
+    assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / "whole.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "message"),
+    [
+        (["hi", "--modle", "x"], b"", "--model"),
+        (["hi", "--max-tokens", "many"], b"", "--max-tokens"),
+        (["hi", "--decoder", "spd:treshold=1"], b"", "did you mean 'threshold'"),
+        (["hi", "--model", "no-such-model"], b"", "no model 'no-such-model'"),
+        (["hi", "--model", "."], b"", "no config.json"),
+        (["hi", "--model", "tiny", "--max-tokens", 5000], b"", "context"),
+        ([], b"", "empty"),
+        (["--input", "absent.jsonl"], b"", "absent.jsonl: No such file"),
+        (["hi", "--input", "in.jsonl"], b"", "not both"),
+        (["hi", "--output", "in.jsonl"], b"precious", "--overwrite"),
+        (["--input", "in.jsonl"], b"\n", "no rows"),
+        (["--input", "in.jsonl"], b"\xff\xfe{\0", "UTF-8"),
+        (["--input", "in.jsonl"], b'{"prompt": "a"}\n{oops', "line 2: not JSON"),
+        (
+            ["--input", "in.jsonl"],
+            b'{"prompt": "a", "text": "b"}',
+            'line 1: the answer would replace its "text"',
+        ),
+        (["--input", "in.jsonl", *SMALL], b'{"prompt": "a"}\n\n{"q": "b"}', 'line 3: a row needs "prompt"'),
+        (["--input", "in.jsonl", *SMALL], b'{"prompt": " "}', "line 1: the prompt is empty"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, content, message, redraft, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(content)
+    outcome = redraft("generate", *arguments)
+    assert outcome.status and not outcome.out
+    assert message in outcome.err and outcome.err.count("\n") == 1
+    assert (tmp_path / "in.jsonl").read_bytes() == content
+
+
+def test_distill_train_generate(redraft, tmp_path):
+    long = "Ben has 9 hats." + " He buys 2 more." * 6 + " How many hats does he have?"
+    write_rows(tmp_path / "p.jsonl", [{"prompt": QUESTION}, {"prompt": long}])
+    distilled = redraft(
+        "distill", "--model", "tiny-base", "--prompts", "p.jsonl", "--output", "d.jsonl", "--max-tokens", 128
+    )
+    assert "dropped 1 unfinished" in distilled.err
+    [row] = read_rows(tmp_path / "d.jsonl")
+    assert row["messages"][1]["content"].endswith("The answer is 18.")
+
+    trained = redraft(
+        "train", "--model", "tiny-base", "--data", "d.jsonl", "--objective", "oput", "--output", "out"
+    )
+    assert trained.status == 0 and "spd:threshold=0.5" in trained.err
+    assert redraft("generate", "--model", "out", QUESTION, "--max-tokens", 32).status == 0
+
+
+def test_bench(redraft):
+    report = json.loads(redraft("bench", "--model", "tiny", "--max-tokens", 64, "--batch", 2, "--json").out)
+    assert (report["forwards_per_request"], report["tokens_per_forward"]) == (16, 4)
+    assert report["tokens_per_second"] == pytest.approx(128 / report["seconds"])
+    assert "did you mean" in redraft("bench", "--shape", "lada-8b").err

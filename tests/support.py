@@ -3,12 +3,13 @@
 import json
 import shutil
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from redraft import LLM
+from redraft import LLM, Options
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.trace import Snapshot
@@ -74,3 +75,18 @@ def run_scripted(decoder, canvas, script):
             read = None
         trace.append(before.step(asked, prediction))
     return trace
+
+
+def mixed_jobs(count):
+    settings = zip(random_prompts(count), cycle(DECODERS), cycle([0, 1, 0, 0.7, 0]), strict=False)
+    return [
+        (
+            prompt,
+            Options(max_tokens=9 + 2 * index, decoder=decoder, temperature=temperature, seed=index, top_k=9),
+        )
+        for index, (prompt, decoder, temperature) in enumerate(settings)
+    ]
+
+
+def run(llm, jobs):
+    return [result for _, result in sorted(llm.run(llm.request(*job) for job in jobs))]

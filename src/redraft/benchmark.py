@@ -5,6 +5,7 @@ import resource
 import statistics
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 
 from redraft import __version__
 from redraft.llm import LLM
+from redraft.models.layers import Router
 from redraft.settings import check_range, check_types
 
 
@@ -48,6 +50,20 @@ def time_workload(llm: LLM, workload: Workload, **options: Any) -> dict[str, Any
         "tokens_per_second": tokens / median,
         "peak_memory_gb": peak_memory(llm.device) / 1e9,
     }
+
+
+def experts_touched(llm: LLM, positions: int = 32) -> float | None:
+    """How many experts a layer reads for one block, on average. None for a dense model."""
+    counts = []
+    routers = [module for module in llm.engine.runner.model.modules() if isinstance(module, Router)]
+    with ExitStack() as hooks:
+        for router in routers:
+            hooks.enter_context(
+                router.register_forward_hook(lambda _, __, out: counts.append(len(out[1].unique())))
+            )
+        if routers:
+            llm.logits(np.random.default_rng(0).integers(llm.config.vocab_size, size=positions).tolist())
+    return statistics.fmean(counts) if counts else None
 
 
 def peak_memory(device: torch.device) -> int:

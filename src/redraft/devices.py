@@ -1,6 +1,7 @@
 """What the hardware can do."""
 
-import psutil
+import os
+
 import torch
 
 from redraft.errors import RedraftError, require
@@ -25,9 +26,9 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def free_memory(device: torch.device) -> int:
-    """In bytes."""
+def usable_memory(device: torch.device) -> int:
+    """In bytes: what a GPU has free, or all of the host's, where other programs can be paged out."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -25,7 +25,7 @@ class Job:
         """All that decides the results."""
         llm, options = self.llm, self.options
         settings = asdict(options) | {"decoder": str(options.decoder or llm.decoder)}
-        model = [llm.checkpoint.folder.resolve(), llm.checkpoint.record, llm.config, llm.dtype]
+        model = [llm.checkpoint.folder.resolve(), llm.checkpoint.record, llm.config, llm.dtype, llm.quantize]
         return [model, settings, self.prompts, [row.fields for row in self.rows]]
 
     def results(self, done: Container[int] = ()) -> Iterator[tuple[int, Result]]:

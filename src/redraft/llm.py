@@ -15,6 +15,7 @@ from redraft.decoding.spans import Span
 from redraft.engine.draft import Draft, draft_of
 from redraft.engine.kv import KVPool
 from redraft.engine.options import Options, parse_options
+from redraft.engine.packing import pack
 from redraft.engine.request import Request, Result, check_token_ids, measure
 from redraft.engine.runner import Runner
 from redraft.engine.setup import EngineSettings, build_engine
@@ -33,8 +34,8 @@ Prompt = str | Sequence[int] | Messages
 class LLM:
     """A model, ready to decode. Calls from any number of threads share its batch.
 
-    `settings` are `device`, `dtype`, `kv_tokens` and `max_batch`. The methods' `options` are the fields
-    of `Options`.
+    `settings` are `device`, `dtype`, `quantize`, `kv_tokens`, `max_batch` and `fused`. The methods'
+    `options` are the fields of `Options`.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class LLM:
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
         self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
         self.engine = build_engine(self.checkpoint, weights, engine_settings)
+        self.quantize = engine_settings.quantize
         self.device, self.dtype = self.engine.runner.device, self.engine.dtype
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
@@ -115,8 +117,8 @@ class LLM:
         # A pool of its own, so that this never waits for, or disturbs, running requests.
         model, memory = self.engine.runner.model, self.engine.runner.pool.memory
         runner = Runner(model, KVPool(config, length, memory.device, memory.dtype))
-        hidden = runner.hidden([Canvas(ids, length, grid, 0)], [Span(0, length, visible, positions)], [0])
-        return model.head(hidden).cpu()
+        step = pack([Canvas(ids, length, grid, 0)], [Span(0, length, visible, positions)], [0])
+        return model.head(runner.hidden(step)).cpu()
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         """The prompt's token ids, once it is known that a request for it can run."""

@@ -1,25 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
 
 import pytest
 
 from redraft import LLM, Options, RedraftError
-from support import DECODERS, FAMILIES, GOLDEN, edited_copy, golden_llm, random_prompts
-
-
-def mixed_jobs(count):
-    settings = zip(random_prompts(count), cycle(DECODERS), cycle([0, 1, 0, 0.7, 0]), strict=False)
-    return [
-        (
-            prompt,
-            Options(max_tokens=9 + 2 * index, decoder=decoder, temperature=temperature, seed=index, top_k=9),
-        )
-        for index, (prompt, decoder, temperature) in enumerate(settings)
-    ]
-
-
-def run(llm, jobs):
-    return [result for _, result in sorted(llm.run(llm.request(*job) for job in jobs))]
+from support import DECODERS, FAMILIES, GOLDEN, edited_copy, golden_llm, mixed_jobs, random_prompts, run
 
 
 def is_idle(llm):

@@ -26,7 +26,7 @@ def test_samples_follow_the_distribution_and_confidence_is_untempered(temperatur
         *(torch.full([DRAWS], float(value)) for value in (temperature, top_p, top_k)), offsets
     )
     tokens, confidence, top_tokens, top_confidence = reduce_logits(
-        PROBABILITIES.log().repeat(DRAWS, 1), sampling
+        PROBABILITIES.log().repeat(DRAWS, 1), sampling, None
     )
 
     expected = torch.as_tensor(weights) / sum(weights)

@@ -148,8 +148,8 @@ def test_truncated_files_are_refused(name, tmp_path):
 
 
 def test_a_model_too_big_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr("redraft.engine.setup.free_memory", lambda device: 10**9)
-    with pytest.raises(RedraftError, match=r"needs 16\.0 GB"):
+    monkeypatch.setattr("redraft.engine.setup.usable_memory", lambda device: 10**10)
+    with pytest.raises(RedraftError, match=r"needs 16\.0 GB.*try quantize=int8"):
         LLM("random:llada-8b")
 
 

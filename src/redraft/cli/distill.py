@@ -22,6 +22,7 @@ def distill(
     grid: shared.Grid = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
+    quantize: shared.Quantize = None,
     max_batch: shared.MaxBatch = None,
     kv_tokens: shared.KvTokens = None,
 ) -> None:
@@ -34,8 +35,8 @@ def distill(
     check_output(output, overwrite)
     rows = read_rows(prompts)
     llm = shared.load(
-        model, device=device, dtype=dtype, block_size=block_size, attention=attention, grid=grid,
-        max_batch=max_batch, kv_tokens=kv_tokens,
+        model, device=device, dtype=dtype, quantize=quantize, block_size=block_size, attention=attention,
+        grid=grid, max_batch=max_batch, kv_tokens=kv_tokens,
     )  # fmt: skip
     job = Job(llm, rows, question_of, options)
     journal = Journal(output, ["distill", job.identity()], overwrite)

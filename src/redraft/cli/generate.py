@@ -42,6 +42,7 @@ def generate(
     grid: shared.Grid = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
+    quantize: shared.Quantize = None,
     max_batch: shared.MaxBatch = None,
     kv_tokens: shared.KvTokens = None,
 ) -> None:
@@ -65,8 +66,8 @@ def generate(
         )
 
     llm = shared.load(
-        model, device=device, dtype=dtype, block_size=block_size, attention=attention, grid=grid,
-        max_batch=max_batch, kv_tokens=kv_tokens,
+        model, device=device, dtype=dtype, quantize=quantize, block_size=block_size, attention=attention,
+        grid=grid, max_batch=max_batch, kv_tokens=kv_tokens,
     )  # fmt: skip
     prompt_of = Row.prompt if raw else Row.messages
     if input or output:

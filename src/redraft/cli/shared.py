@@ -22,6 +22,7 @@ TINY_NOTICE = (
 Model = Annotated[str | None, Option(help="A hub id, a folder, tiny or tiny-base.  [default: tiny]")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]")]
 Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.  [default: auto]")]
+Quantize = Annotated[str | None, Option(help="int8, fp8 or int4, applied while loading.")]
 Attention = Annotated[str | None, Option(help="full or block_causal, for a checkpoint that does not say.")]
 Grid = Annotated[str | None, Option(help="absolute or prompt_end, for a checkpoint that does not say.")]
 BlockSize = Annotated[int | None, Option(help="Positions decoded together.  [default: the model's]")]

@@ -12,7 +12,7 @@ NOISE_OFFSETS = 2**22
 
 
 class Sampling(NamedTuple):
-    """One entry for each row. Rows at temperature 0 are not sampled."""
+    """One float32 for each row. Rows at temperature 0 are not sampled."""
 
     temperature: Tensor
     top_p: Tensor
@@ -28,8 +28,10 @@ def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.i
     return (state % NOISE_OFFSETS).astype(np.int64)
 
 
-def reduce_logits(logits: Tensor, sampling: Sampling | None) -> Tensor:
+def reduce_logits(logits: Tensor, sampling: Sampling | None, mask_id: int | None) -> Tensor:
     """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered."""
+    if mask_id is not None:
+        logits[:, mask_id] = -torch.inf  # every decoder's termination rests on this
     top_tokens = _argmax(logits)
     probabilities = logits.softmax(dim=-1)
     tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
@@ -41,7 +43,8 @@ def _sample(logits: Tensor, top_tokens: Tensor, sampling: Sampling) -> Tensor:
     """Gumbel-max, so that under the same noise a small change in the logits rarely changes the sample."""
     temperature, top_p, top_k, offsets = sampling
     tempered = (logits - logits.gather(-1, top_tokens[:, None])) / temperature.clamp(min=1e-20)[:, None]
-    scores = _gumbel_windows(logits.shape[-1], logits.device)[offsets] + tempered
+    vocab_size = logits.shape[-1]
+    scores = gumbel_table(vocab_size, logits.device).unfold(0, vocab_size, 1)[offsets.long()] + tempered
     tokens = _argmax(scores)
     # Instead of sorting: a winner outside the top-k or top-p rules out all that is no likelier. Draw again.
     rows = ((temperature > 0) & ((top_p < 1) | (top_k > 0))).nonzero()[:, 0]
@@ -63,10 +66,10 @@ def _argmax(x: Tensor) -> Tensor:
 
 
 @cache
-def _gumbel_windows(vocab_size: int, device: torch.device) -> Tensor:
+def gumbel_table(vocab_size: int, device: torch.device) -> Tensor:
     """A row's noise is a window into one fixed table, which costs a copy and is the same on any device."""
     table = np.random.default_rng(0).gumbel(size=NOISE_OFFSETS + vocab_size).astype(np.float32)
-    return torch.from_numpy(table).to(device).unfold(0, vocab_size, 1)
+    return torch.from_numpy(table).to(device)
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -73,17 +73,24 @@ def _locate(model: str | Path) -> Path:
         return folder
     require(
         isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model),
-        f"no model {str(model)!r}; give a folder, a hub id such as Zigeng/DMax-16B, or {' or '.join(EMBEDDED)}",
+        f"no model {str(model)!r}; give a folder, a hub id such as Zigeng/DMax-16B, tiny or tiny-base",
     )
     return _download(str(model))
 
 
 def _download(repository: str) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Shows only for a real download, not for a look at the cache."""
+
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, **settings | {"delay": 2})
 
     def fetch(*patterns: str) -> Path:
         try:
-            return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+            return Path(snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=LateBar))
         except Exception as error:  # the hub's HTTP client, and so its errors, change between versions
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise RedraftError(

@@ -1,5 +1,7 @@
 """The modules that hold weights. Norms and routers are float32; the rest take the model's dtype."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -76,10 +78,16 @@ class Router(nn.Module):
         if config.scoring == "sigmoid":
             self.register_buffer("expert_bias", torch.empty(config.experts))
 
+    def logits(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False) if self.weight.requires_grad else nullcontext():
+            return F.linear(x, self.weight)
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.choose(self.logits(x))
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each position's weights and experts, both [positions, top_k]."""
         moe = self.config
-        with torch.autocast(x.device.type, enabled=False):
-            logits = F.linear(x, self.weight)
         if moe.scoring == "softmax":
             return reference.route_softmax(logits, moe.top_k)
         return reference.route_sigmoid(

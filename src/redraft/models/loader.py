@@ -15,7 +15,7 @@ from redraft.models.transformer import Transformer
 from redraft.models.weights import Weights
 
 # Gives the module to use in place of a freshly loaded one, such as its packed form.
-Finish = Callable[[nn.Module], nn.Module]
+Finish = Callable[[str, nn.Module], nn.Module]
 
 
 def build_empty(config: ModelConfig) -> Transformer:
@@ -36,7 +36,7 @@ def load_model(
     weights: Weights,
     device: torch.device,
     dtype: torch.dtype,
-    finish: Finish = lambda module: module,
+    finish: Finish = lambda path, module: module,
 ) -> Transformer:
     if f"{names['head'][0]}.weight" in weights.shapes:
         config = replace(config, tied=False)  # some tied checkpoints store the head all the same
@@ -55,10 +55,10 @@ def load_model(
             for piece in pieces[f"{path}.{kind}"]:
                 weights.read_into(tensor[piece.region], piece.name)
         del tensor
-        model.set_submodule(path, finish(module))
+        model.set_submodule(path, finish(path, module))
         if config.tied and path == "embedding":
             model.head.weight = module.get_parameter("weight")  # type: ignore[assignment]
-            model.set_submodule("head", finish(model.head))
+            model.set_submodule("head", finish("head", model.head))
     model.frequencies = model.frequencies.to(device)
     return model
 
@@ -73,7 +73,7 @@ def _check_complete(model: Transformer, pieces: dict[str, list[Piece]], weights:
         more = f" and {len(found) - 1} more" if len(found) > 1 else ""
         require(
             not found,
-            f"the checkpoint {problem} tensor {min(found, default='')}{more}; check that config.json belongs to it",
+            f"the checkpoint {problem} tensor {min(found, default='')}{more}; is this its own config.json?",
         )
     for name, shape in expected.items():
         require(

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from redraft.kernels import cpu
+from redraft.kernels.quantization import Mode
 from redraft.models.layers import ExpertLinear, Head, Linear
 
 
@@ -15,12 +16,11 @@ class Packed(nn.Module):
         return self.products[expert](x)
 
 
-def pack_for_cpu(module: nn.Module) -> nn.Module:
+def pack_for_cpu(module: Linear | ExpertLinear, mode: Mode | None) -> nn.Module:
+    """The module itself, if this CPU has no packed route for it."""
     if isinstance(module, Linear):
-        products = [cpu.pack(module.weight, module.bias, float32_output=isinstance(module, Head))]
-    elif isinstance(module, ExpertLinear):
-        products = [cpu.pack(weight, None) for weight in module.weight]
+        products = [cpu.pack(module.weight, module.bias, mode, float32_output=isinstance(module, Head))]
     else:
-        return module
+        products = [cpu.pack(weight, None, mode) for weight in module.weight]
     packed = [product for product in products if product]
     return Packed(packed) if packed else module

@@ -94,13 +94,16 @@ class Transformer(nn.Module):
         self, tokens: Tensor, beliefs: Tensor | None, positions: Tensor, attends: list[Attend], rows: Tensor
     ) -> Tensor:
         """The final hidden states of `rows`, ready for `head`. `attends` has one entry per layer."""
-        angles = positions[:, None, None] * self.frequencies
-        rotation = angles.cos(), angles.sin()
+        rotation = self.rotation(positions)
         x = self.embedding(tokens, beliefs)
         for number, (layer, attend) in enumerate(zip(self.layers, attends, strict=True), 1):
             # The other rows matter to the last layer only as keys and values.
             x = layer(x, rotation, attend, rows if number == len(attends) else None)
         return self.norm(x)
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None, None] * self.frequencies
+        return angles.cos(), angles.sin()
 
 
 def rope_frequencies(config: ModelConfig) -> Tensor:

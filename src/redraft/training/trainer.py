@@ -97,7 +97,7 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip or math.inf)
         require(
             math.isfinite(loss.item() + norm.item()),
-            f"the loss is not finite at step {self.step + 1}; the last saved state is kept. Lower learning_rate",
+            f"the loss is not finite at step {self.step + 1}; the last save is kept. Lower learning_rate",
         )
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

@@ -1,0 +1,52 @@
+"""Joins a step's spans into flat arrays, on the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redraft.decoding.canvas import Canvas, Floats, Ints
+from redraft.decoding.spans import Span
+from redraft.engine.request import Request
+from redraft.kernels.sampling import noise_offsets
+
+
+class PackedStep(NamedTuple):
+    spans: Sequence[Span]
+    bases: Sequence[int]  # each span's first slot in the KV pool
+    # For each fed position:
+    tokens: Ints
+    beliefs: Floats
+    positions: Ints
+    slots: Ints
+    # For each scored row:
+    rows: Ints
+    sampling: Floats | None = None  # the rows of `Sampling`; None if every request is greedy
+
+
+def pack(canvases: Sequence[Canvas], spans: Sequence[Span], bases: Sequence[int]) -> PackedStep:
+    columns, offset = [], 0
+    for canvas, span, base in zip(canvases, spans, bases, strict=True):
+        fed, positions = slice(span.start, span.stop), np.arange(span.start, span.stop)
+        rows = span.rows + (offset - span.start)
+        columns.append((canvas.inputs[fed], canvas.beliefs[fed], positions, positions + base, rows))
+        offset += len(positions)
+    return PackedStep(spans, bases, *map(np.concatenate, zip(*columns, strict=True)))
+
+
+def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:
+    requests, spans = zip(*batch, strict=True)
+    step = pack(
+        [request.canvas for request in requests], spans, [request.slots.start for request in requests]
+    )
+    if not any(request.options.temperature for request in requests):
+        return step
+    return step._replace(sampling=np.hstack([_sampling(request, len(span.rows)) for request, span in batch]))
+
+
+def _sampling(request: Request, rows: int) -> Floats:
+    options, canvas, positions = request.options, request.canvas, request.read.positions[:rows]
+    columns = np.empty((4, rows), np.float32)  # which holds the integers among these exactly
+    columns[:3].T[:] = min(options.temperature, 1e20), options.top_p, min(options.top_k, 2**24)
+    columns[3] = noise_offsets(canvas.seed, positions, canvas.remasks[positions])
+    return columns

@@ -1,0 +1,105 @@
+"""Attention over the KV pool, where each query has its own visible length.
+
+A program takes one tile: a few consecutive positions of one span, with all the query heads that share
+one KV head. A short step has too few tiles to fill the card, so their keys are split among programs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE_ROWS = 64
+ENOUGH_PROGRAMS = 256
+
+
+def tile_positions(heads: int, kv_heads: int) -> int:
+    return max(TILE_ROWS // triton.next_power_of_2(heads // kv_heads), 1)
+
+
+@triton.jit
+def _attend(
+    queries, keys, values, tiles, visible, out, log_sums, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
+    POSITIONS: tl.constexpr, SHARING: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    tile, kv_head, split = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, count, base = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2).to(tl.int64)
+    if count == 0:
+        return
+    lanes, dims = tl.arange(0, POSITIONS * SHARING), tl.arange(0, BLOCK_DIM)
+    rows, member = first + lanes // SHARING, lanes % SHARING
+    live = (lanes // SHARING < count) & (member < HEADS // KV_HEADS)
+    heads = rows * HEADS + kv_head * (HEADS // KV_HEADS) + member
+    live_dims = live[:, None] & (dims < DIM)[None, :]
+    q = tl.load(queries + heads[:, None] * DIM + dims[None, :], live_dims, 0)
+    limits = tl.load(visible + rows, live, 0)
+
+    longest = tl.max(limits)
+    share = tl.cdiv(longest, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
+    origin = (base * KV_HEADS + kv_head) * DIM
+    keys, values = keys + origin, values + origin
+    peak = tl.full([POSITIONS * SHARING], -1e30, tl.float32)
+    total = tl.zeros([POSITIONS * SHARING], tl.float32)
+    mixed = tl.zeros([POSITIONS * SHARING, BLOCK_DIM], tl.float32)
+    for start in range(split * share, tl.minimum((split + 1) * share, longest), BLOCK_KEYS):
+        seen = start + tl.arange(0, BLOCK_KEYS)
+        at = seen[:, None] * (KV_HEADS * DIM) + dims[None, :]
+        written = (seen < longest)[:, None] & (dims < DIM)[None, :]
+        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0)), input_precision="ieee") * scale
+        scores = tl.where(seen[None, :] < limits[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        v = tl.load(values + at, written, 0)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)  # a split may hold no key that this query sees
+    parts = heads * SPLITS + split
+    tl.store(out + parts[:, None] * DIM + dims[None, :], mixed / total[:, None], live_dims)
+    if SPLITS > 1:
+        tl.store(log_sums + parts, peak + tl.log2(total), live)
+
+
+@triton.jit
+def _merge(
+    parts,
+    log_sums,
+    visible,
+    out,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+):
+    head = tl.program_id(0)
+    if tl.load(visible + head // HEADS) == 0:
+        return
+    splits, dims = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_DIM)
+    log_sum = tl.load(log_sums + splits)
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    mixed = tl.load(parts + splits[:, None] * DIM + dims[None, :], (dims < DIM)[None, :], 0)
+    tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible: Tensor) -> Tensor:
+    """`KVPool.attends`. A row of `tiles` is (first position in the step, positions, the span's base slot).
+
+    Padding has no tile and a visible length of 0. Its output is left unwritten.
+    """
+    (rows, heads, dim), kv_heads = queries.shape, keys.shape[1]
+    wanted = ENOUGH_PROGRAMS // (len(tiles) * kv_heads)
+    splits = 16 if wanted >= 16 else 4 if wanted >= 4 else 1
+    out = torch.empty_like(queries)
+    parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
+    log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
+    block_dim, narrow = max(triton.next_power_of_2(dim), 16), queries.dtype.itemsize == 2
+    _attend[len(tiles), kv_heads, splits](
+        queries, keys, values, tiles, visible, parts, log_sums, dim**-0.5 * 1.4426950408889634,
+        heads, kv_heads, dim, splits, tile_positions(heads, kv_heads), triton.next_power_of_2(heads // kv_heads),
+        64 if narrow else 16, block_dim, num_warps=4 if narrow else 8, num_stages=2,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(rows * heads,)](parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2)
+    return out

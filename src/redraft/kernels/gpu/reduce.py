@@ -1,0 +1,95 @@
+"""Logits to a token and a confidence for each row: first by stretches of the vocabulary, then over them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from redraft.kernels.sampling import Sampling, gumbel_table
+
+STRETCH = 4096
+
+
+@triton.jit
+def _read(logits, ids, mask_id, VOCAB: tl.constexpr):
+    return tl.where(ids == mask_id, float("-inf"), tl.load(logits + ids, ids < VOCAB, float("-inf")))
+
+
+@triton.jit
+def _summarise(logits, summaries, mask_id, VOCAB: tl.constexpr, STRETCH: tl.constexpr):
+    row, first = tl.program_id(0), tl.program_id(1) * STRETCH
+    x = _read(logits + row.to(tl.int64) * VOCAB, first + tl.arange(0, STRETCH), mask_id, VOCAB)
+    peak, at = tl.max(x, 0, return_indices=True)
+    peak = tl.maximum(peak, -1e30)
+    summary = summaries + (row * tl.num_programs(1) + tl.program_id(1)) * 3
+    tl.store(summary, peak)
+    tl.store(summary + 1, (first + at).to(tl.float32))
+    tl.store(summary + 2, tl.sum(tl.exp(x - peak)))
+
+
+@triton.jit
+def _draw_above(logits, noise, floor, peak, temperature, mask_id, VOCAB: tl.constexpr, STRETCH: tl.constexpr):
+    """Among the tokens whose logit exceeds `floor`: the Gumbel-max winner, their count and tempered mass."""
+    lanes = tl.arange(0, STRETCH)
+    best, winners = tl.full([STRETCH], float("-inf"), tl.float32), tl.zeros([STRETCH], tl.int32)
+    count, mass = tl.zeros([STRETCH], tl.int32), tl.zeros([STRETCH], tl.float32)
+    for first in range(0, VOCAB, STRETCH):
+        x = _read(logits, first + lanes, mask_id, VOCAB)
+        tempered = tl.where(x > floor, (x - peak) / temperature, float("-inf"))
+        score = tempered + tl.load(noise + first + lanes, first + lanes < VOCAB, 0)
+        winners, best = tl.where(score > best, first + lanes, winners), tl.maximum(score, best)
+        count += (x > floor).to(tl.int32)
+        mass += tl.exp(tempered)
+    return tl.min(tl.where(best == tl.max(best), winners, VOCAB - 1)), tl.sum(count), tl.sum(mass)
+
+
+@triton.jit(do_not_specialize=["out_stride"])
+def _conclude(
+    logits, summaries, temperatures, top_ps, top_ks, noise_offsets, noise, out, out_stride, mask_id,
+    VOCAB: tl.constexpr, STRETCH: tl.constexpr, STRETCHES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    summary, inside = summaries + (row * STRETCHES + lanes) * 3, lanes < STRETCHES
+    peaks = tl.load(summary, inside, float("-inf"))
+    peak = tl.max(peaks)
+    top = tl.min(tl.where(peaks == peak, tl.load(summary + 1, inside, 0).to(tl.int32), VOCAB - 1))
+    total = tl.sum(tl.load(summary + 2, inside, 0) * tl.exp(peaks - peak))
+
+    logits += row.to(tl.int64) * VOCAB
+    token, temperature = top, tl.load(temperatures + row)
+    if temperature > 0:
+        temperature = tl.maximum(temperature, 1e-20)
+        own_noise, top_p, top_k = (
+            noise + tl.load(noise_offsets + row).to(tl.int32),
+            tl.load(top_ps + row),
+            tl.load(top_ks + row),
+        )
+        token, _count, whole = _draw_above(
+            logits, own_noise, float("-inf"), peak, temperature, mask_id, VOCAB, STRETCH
+        )
+        doubtful = (top_p < 1) | (top_k > 0)
+        while doubtful:
+            floor = tl.load(logits + token)
+            rival, count, mass = _draw_above(
+                logits, own_noise, floor, peak, temperature, mask_id, VOCAB, STRETCH
+            )
+            outside = ((top_p < 1) & (mass >= top_p * whole)) | ((top_k > 0) & (count >= top_k))
+            doubtful = outside & (tl.load(logits + rival) > floor) & (count > 0)
+            token = tl.where(doubtful, rival, token)
+
+    tl.store(out + row, token.to(tl.float32))
+    tl.store(out + out_stride + row, tl.exp(tl.load(logits + token) - peak) / total)
+    tl.store(out + 2 * out_stride + row, top.to(tl.float32))
+    tl.store(out + 3 * out_stride + row, 1 / total)
+
+
+def reduce_logits(logits: Tensor, sampling: Sampling, mask_id: int | None, out: Tensor) -> None:
+    """`sampling.reduce_logits`, into `out`."""
+    rows, vocab = logits.shape
+    stretches, banned = triton.cdiv(vocab, STRETCH), -1 if mask_id is None else mask_id
+    summaries = logits.new_empty(rows, stretches, 3, dtype=torch.float32)
+    _summarise[rows, stretches](logits, summaries, banned, vocab, STRETCH)
+    _conclude[(rows,)](
+        logits, summaries, *sampling, gumbel_table(vocab, logits.device), out, out.stride(0), banned,
+        vocab, STRETCH, stretches, triton.next_power_of_2(stretches), num_warps=16,
+    )  # fmt: skip

@@ -1,0 +1,100 @@
+"""Weight formats, in plain PyTorch. Each needs only the weights: there is no calibration data."""
+
+from functools import cache
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Mode = Literal["int8", "fp8", "int4"]
+
+GROUP = 64
+SLICE_ELEMENTS = 2**24
+BITS: dict[Mode, float] = {"int8": 8, "fp8": 8, "int4": 4 + 32 / GROUP}
+
+
+class Quantized(NamedTuple):
+    """A matrix, or a stack of them, as codes * scales (+ offsets).
+
+    8-bit formats have a scale for each row. int4 has a scale and an offset for each group of a row, and
+    byte j of a group holds its codes j (low) and j + GROUP / 2 (high).
+    """
+
+    codes: Tensor
+    scales: Tensor
+    offsets: Tensor | None = None
+
+    def select(self, index: int | slice) -> "Quantized":
+        return Quantized(
+            self.codes[index], self.scales[index], None if self.offsets is None else self.offsets[index]
+        )
+
+    def unpacked_codes(self) -> Tensor:
+        """int4's, as [rows, groups, GROUP]."""
+        pairs = self.codes.unflatten(-1, (-1, GROUP // 2))
+        return torch.cat([pairs & 15, pairs >> 4], dim=-1)
+
+    def dequantize(self) -> Tensor:
+        if self.offsets is None:
+            return self.codes.float() * self.scales[..., None]
+        return (self.unpacked_codes() * self.scales[..., None].float() + self.offsets[..., None]).flatten(-2)
+
+
+def row_slices(weight: Tensor) -> list[slice]:
+    """Converting goes through float32, so a large matrix is taken a slice at a time."""
+    size = max(SLICE_ELEMENTS // weight.shape[1] // 64, 1) * 64
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def quantize(weight: Tensor, mode: Mode) -> Quantized:
+    weight = weight.float()
+    if mode == "int4":
+        return _quantize_int4(weight)
+    largest = 127 if mode == "int8" else torch.finfo(torch.float8_e4m3fn).max
+    scales = weight.abs().amax(dim=-1).clamp(min=1e-20) / largest
+    scaled = weight / scales[..., None]
+    return Quantized(
+        scaled.round_().to(torch.int8) if mode == "int8" else scaled.to(torch.float8_e4m3fn), scales
+    )
+
+
+def _quantize_int4(weight: Tensor) -> Quantized:
+    """Starts from each group's range, then refits its line to the codes by least squares."""
+    groups = weight.unflatten(-1, (-1, GROUP))
+    offsets, high = groups.amin(dim=-1, keepdim=True), groups.amax(dim=-1, keepdim=True)
+    scales, mean = (high - offsets) / 15, groups.mean(dim=-1, keepdim=True)
+
+    def nearest() -> Tensor:
+        return (groups - offsets).div_(scales.clamp(min=1e-20)).round_().clamp_(0, 15)
+
+    for _ in range(2):
+        codes = nearest()
+        centre = codes.mean(dim=-1, keepdim=True)
+        codes -= centre
+        scales = (codes * groups).sum(dim=-1, keepdim=True) / codes.square_().sum(dim=-1, keepdim=True).clamp(
+            min=1
+        )
+        offsets = mean - scales * centre
+    scales, offsets = scales.bfloat16(), offsets.bfloat16()
+    low, high = nearest().to(torch.uint8).chunk(2, dim=-1)
+    return Quantized((low | high << 4).flatten(-2), scales[..., 0], offsets[..., 0])
+
+
+def spread(x: Tensor) -> Tensor:
+    """A Hadamard rotation of each group of columns, which spreads outliers over their group.
+
+    Applied to both weights and activations, it leaves their product as it was.
+    """
+    if spare := -x.shape[-1] % GROUP:
+        x = F.pad(x, (0, spare))
+    return (x.reshape(-1, GROUP) @ _hadamard(x.device, x.dtype)).view(x.shape)
+
+
+@cache
+@torch.inference_mode(False)
+def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < GROUP:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix / GROUP**0.5).to(device, dtype)

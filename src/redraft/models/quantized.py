@@ -1,0 +1,40 @@
+"""Quantises linear modules as they load. Embeddings, norms and routers keep their precision."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from redraft.kernels.quantization import Mode, Quantized, quantize, row_slices, spread
+from redraft.models.layers import ExpertLinear, Head, Linear
+
+
+def mode_at(path: str, mode: Mode) -> Mode:
+    """int4 goes to MLPs and routed experts, the bulk of a model. The rest is too sensitive, and gets int8."""
+    return "int8" if mode == "int4" and (".mlp." not in path or ".shared." in path) else mode
+
+
+class QuantizedLinear(nn.Module):
+    """Quantised weights, unquantised activations. `forward` is the reference for the Triton kernels."""
+
+    def __init__(self, module: Linear | ExpertLinear, mode: Mode, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.spreads, self.dtype = mode == "int4", dtype
+        self.output_dtype = torch.float32 if isinstance(module, Head) else dtype
+        self.bias = module.bias if isinstance(module, Linear) else None
+        rows = module.weight.flatten(0, -2)
+        slices = [quantize(self.prepare(rows[each].float()), mode) for each in row_slices(rows)]
+        columns = ([part for part in column if part is not None] for column in zip(*slices, strict=True))
+        self.quantized = Quantized(
+            *(torch.cat(c).unflatten(0, module.weight.shape[:-1]) for c in columns if c)
+        )
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return spread(x) if self.spreads else x
+
+    def forward(self, x: Tensor, expert: int | None = None) -> Tensor:
+        weight = self.quantized if expert is None else self.quantized.select(expert)
+        x = self.prepare(x.to(self.dtype)).float()
+        y = torch.cat(
+            [F.linear(x, weight.select(rows).dequantize()) for rows in row_slices(weight.codes)], dim=-1
+        )
+        return (y if self.bias is None else y + self.bias).to(self.output_dtype)

@@ -1,0 +1,61 @@
+"""The fused step against the plain one, on a GPU or under Triton's interpreter. Needs no pytest."""
+
+from functools import cache, partial
+from unittest.mock import patch
+
+import torch
+
+from gpu.kernel_checks import DEVICE, MODES
+from redraft import LLM
+from redraft.engine.fused import FusedRunner
+from redraft.engine.runner import Runner
+from redraft.engine.warmup import fastest_runner
+from support import FAMILIES, GOLDEN, mixed_jobs, run
+from traces import TRACES, check_trace
+
+ON_GPU = DEVICE.type == "cuda"
+
+
+def unpacked_llm(family, **settings):
+    with patch("redraft.engine.setup.pack_for_cpu", lambda module, mode: module):
+        return LLM(GOLDEN / family, device=DEVICE, block_size=8, fused=False, **settings)
+
+
+@cache
+def fused_llm(family, **settings):
+    llm = unpacked_llm(family, **settings)
+    llm.engine.runner = FusedRunner(llm.engine.runner.model, llm.engine.runner.pool)
+    return llm
+
+
+def passes_its_trial(family, dtype, quantize):
+    plain = unpacked_llm(family, dtype=dtype, quantize=quantize).engine.runner
+    assert isinstance(fastest_runner(plain), FusedRunner)
+
+
+def mixed_batch(family, count):
+    """Padded buffers are reused from step to step, graphs replay them, and neither changes a result."""
+    llm, jobs = unpacked_llm(family), mixed_jobs(count)
+    model, pool = llm.engine.runner.model, llm.engine.runner.pool
+    expected = run(llm, jobs)
+    assert type(llm.engine.runner) is Runner
+    for graphs in {False, ON_GPU}:
+        pool.memory.fill_(torch.nan)
+        llm.engine.runner = FusedRunner(model, pool, graphs)
+        assert run(llm, jobs) == expected
+
+
+# The interpreter takes seconds for a forward, so it gets a sample of what a GPU does.
+trials = [("llada_moe", "float32", None), ("a2d_qwen3", "float32", "int8"), ("llada2_moe", "float32", "int4")]
+traces, batches = ["llada2_moe-spd_0.0_block16", "dream-threshold_0.6_dual"], [("sdar", 2)]
+if ON_GPU:
+    trials = [(family, "bfloat16", None) for family in FAMILIES] + [
+        ("llada2_moe", "bfloat16", m) for m in MODES
+    ]
+    traces, batches = TRACES, [(family, 12) for family in FAMILIES]
+
+CHECKS = {
+    **{f"trace-{name}": partial(check_trace, name, fused_llm) for name in traces},
+    **{"trial-{}-{}-{}".format(*case): partial(passes_its_trial, *case) for case in trials},
+    **{f"batch-{family}": partial(mixed_batch, family, count) for family, count in batches},
+}

@@ -1,0 +1,176 @@
+"""Each Triton kernel against its reference, on a GPU or under Triton's interpreter. Needs no pytest."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from redraft.decoding.spans import Span
+from redraft.engine.buckets import tiles_of
+from redraft.engine.kv import KVPool
+from redraft.engine.packing import PackedStep
+from redraft.kernels import reference, sampling
+from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing
+from redraft.kernels.quantization import quantize
+from redraft.models.shapes import LLADA_8B
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter cannot multiply bfloat16, so there float16 takes the 16-bit tile sizes through their paces.
+DTYPES = [torch.float32, torch.bfloat16 if DEVICE.type == "cuda" else torch.float16]
+MODES = ["int8", "int4"] + ["fp8"] * (DEVICE.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9))
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def assert_near(ours, expected, dtype=torch.float32):
+    tolerance = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}[dtype]
+    torch.testing.assert_close(
+        ours.float(), expected.float(), atol=tolerance * expected.abs().max().item(), rtol=0
+    )
+
+
+def embedding(dtype):
+    table, tokens = randn(20, 48, dtype=dtype), ints([3, 1, 7, 19])
+    beliefs = torch.tensor([1, 0, 0.3, 0.9], device=DEVICE)
+    expected = reference.hybrid_embedding(table[tokens].float(), table[1].float(), beliefs)
+    assert_near(pointwise.embed(table, tokens, beliefs, 1), expected)
+
+
+def add_norm(dtype):
+    x, update, routed, weight = randn(3, 48), randn(3, 48, dtype=dtype), randn(6, 48, dtype=dtype), randn(48)
+    total, exact = x + update + routed.float().view(3, 2, 48).sum(dim=1), torch.empty_like(x)
+    normed = pointwise.add_norm(x, update, routed, weight, 0.1, dtype, exact)
+    assert_near(x, total)
+    assert_near(exact, reference.rms_norm(total, weight, 0.1))
+    assert_near(normed, exact, dtype)
+
+
+def swiglu(dtype):
+    gate_up = randn(2, 2 * 1100, dtype=dtype)
+    assert_near(pointwise.swiglu(gate_up), reference.swiglu(gate_up.float()), dtype)
+
+
+def rotate_and_store(dtype, dim, half, normed):
+    qkv, angles, norms = randn(3, 10, dim, dtype=dtype), randn(3, 1, half), (randn(dim), randn(dim))
+    rotation, (keys, values) = (
+        (angles.cos(), angles.sin()),
+        torch.zeros(2, 6, 2, dim, dtype=dtype, device=DEVICE),
+    )
+    queries = pointwise.rotate_and_store(
+        qkv.flatten(1), norms if normed else None, 0.1, rotation, ints([4, -1, 1]), keys, values
+    )
+    q, k, v = qkv.float().split([6, 2, 2], dim=1)
+    q, k = (
+        reference.rms_norm(x, weight, 0.1) if normed else x for x, weight in zip((q, k), norms, strict=True)
+    )
+    assert_near(queries, reference.rotate(q, *rotation), dtype)
+    assert_near(keys[[4, 1]], reference.rotate(k, *rotation)[[0, 2]], dtype)
+    assert_near(values[[4, 1]], v[[0, 2]])
+    assert not keys[[0, 2, 3, 5]].any() and not values[[0, 2, 3, 5]].any()
+
+
+def attend(dtype, heads, kv_heads, dim, spare_tiles):
+    """A span deep in a long canvas, beside a block-causal one. Unwritten slots hold NaN."""
+    spans = [Span(140, 145, np.full(5, 150), None), Span(0, 12, np.arange(12) // 4 * 4 + 4, None)]
+    bases, slots = [20, 3], torch.tensor([*range(160, 165), *range(3, 15)], device=DEVICE)
+    pool = KVPool(replace(LLADA_8B, layers=1, kv_heads=kv_heads, head_dim=dim), 200, DEVICE, dtype)
+    pool.memory.fill_(torch.nan)[:, :, 20:170].normal_()
+    q, k, v = (randn(17, count, dim, dtype=dtype) for count in (heads, kv_heads, kv_heads))
+    expected = pool.attends(spans, bases, slots)[0](q, k, v)
+
+    tiles = tiles_of(PackedStep(spans, bases, *[None] * 5), attention.tile_positions(heads, kv_heads))
+    tiles, visible = ints(tiles + [(0, 0, 0)] * spare_tiles), ints([*spans[0].visible, *spans[1].visible, 0])
+    assert_near(
+        attention.attend(F.pad(q, (0, 0, 0, 0, 0, 1)), *pool.layers[0], tiles, visible)[:17], expected, dtype
+    )
+
+
+def route(experts, top_k, groups):
+    logits, slots = randn(5, experts), ints([0, 1, 2, 3, -1])
+    bias = randn(experts) - 2 if groups else None  # negative ranks must still beat dropped groups
+    if groups:
+        routes = routing.route(logits, bias, slots, top_k, groups, 2, 2.5)
+        weights, chosen = reference.route_sigmoid(logits, bias, top_k, groups, 2, 2.5)
+    else:
+        routes = routing.route(logits, None, slots, top_k, 1, 1, 1)
+        weights, chosen = reference.route_softmax(logits, top_k)
+    assert routes.experts.tolist() == [*chosen[:4].tolist(), [-1] * top_k]
+    assert_near(routes.weights, weights)
+    for expert, count in enumerate(routes.counts.tolist()):
+        assert (
+            routes.pairs[expert, :count].tolist() == (chosen[:4].flatten() == expert).nonzero()[:, 0].tolist()
+        )
+
+
+def experts(dtype, mode, positions, count):
+    hidden, inner = (192, 64) if mode else (48, 20)
+    stacks = [randn(count, *shape, dtype=dtype) / 8 for shape in ((2 * inner, hidden), (hidden, inner))]
+    gate_up, down = (quantize(stack, mode) if mode else stack for stack in stacks)
+    x, logits = randn(positions, hidden, dtype=dtype), randn(positions, count)
+    logits[:, 0] += 5  # more pairs than one tile holds
+    routes = routing.route(logits, None, ints([0] * positions), 2, 1, 1, 1)
+    pairs = matmul.experts_down(matmul.experts_up(x, gate_up, routes), down, routes)
+
+    def linear(stack):
+        return lambda rows, expert: F.linear(rows, (stack.dequantize() if mode else stack.float())[expert])
+
+    expected = reference.mix_experts(
+        x.float(), routes.weights, routes.experts.long(), linear(gate_up), linear(down)
+    )
+    assert_near(pairs.float().view(positions, 2, -1).sum(dim=1), expected, dtype)
+
+
+def quantized_linear(dtype, mode, rows):
+    x, weight, bias = randn(rows, 192, dtype=dtype), quantize(randn(50, 192), mode), randn(50)
+    expected = F.linear(x.float(), weight.dequantize(), bias)
+    assert_near(matmul.linear(x, weight, bias, torch.float32), expected, dtype)
+
+
+def reduce_logits(vocab):
+    logits = randn(8, vocab) * 2
+    logits[:, 7] += 20
+    logits[0, [9, vocab - 1]] = 15  # a tie goes to the lower id
+    columns = (
+        [0, 0, 1, 0.5, 2, 2, 2, 2],
+        [1, 0.5, 1, 1, 0.3, 1, 0.6, 1e-9],
+        [0, 3, 0, 0, 0, 4, 50, 0],
+        range(8),
+    )
+    settings = sampling.Sampling(*torch.tensor([list(column) for column in columns], device=DEVICE))
+    out = logits.new_zeros(4, 10)
+    reduce.reduce_logits(logits, settings, 7, out[:, 2:])
+    torch.testing.assert_close(out[:, 2:], sampling.reduce_logits(logits, settings, 7), atol=0, rtol=1e-5)
+
+
+def _named(check, *arguments):
+    def run():
+        torch.manual_seed(0)
+        check(*arguments)
+
+    return "-".join([check.__name__, *(str(each).removeprefix("torch.") for each in arguments)]), run
+
+
+def _in_each_dtype(check, *cases):
+    return [_named(check, dtype, *case) for dtype in DTYPES for case in cases or [()]]
+
+
+CHECKS = dict(
+    [
+        *_in_each_dtype(embedding),
+        *_in_each_dtype(add_norm),
+        *_in_each_dtype(swiglu),
+        *_in_each_dtype(rotate_and_store, (12, 6, False), (16, 4, True)),
+        *_in_each_dtype(attend, (2, 2, 12, 0), (7, 1, 32, 20), (4, 2, 16, 40)),
+        *(_named(route, *case) for case in [(16, 4, 4), (18, 1, 3), (12, 3, 0)]),
+        *_in_each_dtype(experts, (None, 20, 10), (None, 70, 3), *((mode, 6, 3) for mode in MODES)),
+        *_in_each_dtype(quantized_linear, *((mode, rows) for mode in MODES for rows in (3, 70))),
+        *(_named(reduce_logits, vocab) for vocab in (144, 9000)),
+    ]
+)

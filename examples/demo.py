@@ -14,7 +14,7 @@ QUESTION = (
 table = Table(expand=True, show_lines=True)
 answers, figures = [], []
 for model in ("tiny-base", "tiny"):
-    llm = LLM(model)
+    llm = LLM(model, prefix_cache=False)
     chat = [{"role": "user", "content": QUESTION}]
     llm.chat(chat)  # the first call builds kernels, which is not what we are timing
     [result] = llm.chat(chat)

@@ -11,7 +11,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     if name in (None, "auto"):
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = torch.device(name)  # type: ignore[arg-type]
+        device = torch.device(name)
     except (RuntimeError, TypeError):
         raise RedraftError(f"unknown device {name!r}; use cpu, cuda, cuda:N or mps") from None
     counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}

@@ -1,6 +1,6 @@
 """The public entry point."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -34,8 +34,7 @@ Prompt = str | Sequence[int] | Messages
 class LLM:
     """A model, ready to decode. Calls from any number of threads share its batch.
 
-    `settings` are `device`, `dtype`, `quantize`, `kv_tokens`, `max_batch` and `fused`. The methods'
-    `options` are the fields of `Options`.
+    `settings` are the fields of `EngineSettings`, and the methods' `options` those of `Options`.
     """
 
     def __init__(
@@ -78,11 +77,11 @@ class LLM:
         conversations: Any = messages if several and messages else [messages]
         return self.generate([self.tokenizer.encode_chat(each) for each in conversations], **options)
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
         """Pieces of text that can no longer change. Joined, they are `generate`'s text."""
         request = self.request(prompt, parse_options(options))
 
-        def pieces() -> Iterator[str]:
+        def pieces() -> Generator[str, None, None]:
             sent = 0
             for _ in self._follow(request):
                 if piece := request.output.settled[sent:]:
@@ -91,11 +90,11 @@ class LLM:
 
         return pieces()
 
-    def drafts(self, prompt: Prompt, **options: Any) -> Iterator[Draft]:
+    def drafts(self, prompt: Prompt, **options: Any) -> Generator[Draft, None, None]:
         """The whole answer as it stands after each step. The last draft holds the result."""
         request = self.request(prompt, replace(parse_options(options), trace=True))
 
-        def each_step() -> Iterator[Draft]:
+        def each_step() -> Generator[Draft, None, None]:
             for _ in self._follow(request):
                 with self.engine.lock:
                     draft = draft_of(request, self.tokenizer)
@@ -127,7 +126,7 @@ class LLM:
         else:
             items = _as_list(prompt)
             ids = self.tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
-        self.engine.scheduler.check_fits(measure(ids, options, self.config).length)
+        self.engine.scheduler.check_fits(measure(ids, options, self.checkpoint).length)
         return ids
 
     def request(self, prompt: Prompt, options: Options) -> Request:

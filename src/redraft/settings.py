@@ -3,7 +3,7 @@
 import difflib
 import math
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, fields
 from functools import cache
 from numbers import Integral, Real
@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from redraft.errors import require
 
 T = TypeVar("T")
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 _WORDS = {int: "an integer", float: "a number", bool: "true or false", str: "text", type(None): "none"}
 
 

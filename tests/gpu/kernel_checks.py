@@ -64,7 +64,7 @@ def rotate_and_store(dtype, dim, half, normed):
         torch.zeros(2, 6, 2, dim, dtype=dtype, device=DEVICE),
     )
     queries = pointwise.rotate_and_store(
-        qkv.flatten(1), norms if normed else None, 0.1, rotation, ints([4, -1, 1]), keys, values
+        qkv.flatten(1), norms if normed else [], 0.1, rotation, ints([4, -1, 1]), keys, values
     )
     q, k, v = qkv.float().split([6, 2, 2], dim=1)
     q, k = (

@@ -11,7 +11,7 @@ Floats = NDArray[np.float32]
 
 
 class Canvas:
-    """One request's text in the making: the prompt, then positions that start out masked.
+    """One request's text in the making: the prompt, positions that start out masked, and perhaps a suffix.
 
     A position's input is (token, belief): belief 1 is a hard token, 0 is the mask. Whether a position is
     open is `masked`'s to say, never its token's, so a prompt may well contain the mask token.
@@ -26,14 +26,18 @@ class Canvas:
         stop_ids: Collection[int] = (),
         seed: int = 0,
         anchored: bool = False,
+        suffix: Sequence[int] = (),
     ) -> None:
         self.prompt_length, self.length, self.grid = len(prompt), length, grid
+        self.answer_end = length - len(suffix)
         self.mask_id, self.stop_ids, self.seed = mask_id, frozenset(stop_ids), seed
         self.anchored = anchored  # see `Decoder.anchor`
 
         self.tokens: Ints = np.full(length, mask_id, np.int64)
         self.tokens[: len(prompt)] = prompt
-        self.masked = np.arange(length) >= len(prompt)
+        self.tokens[self.answer_end :] = suffix
+        self.masked = np.zeros(length, bool)
+        self.masked[len(prompt) : self.answer_end] = True
         self.inputs = self.tokens.copy()
         self.beliefs: Floats = (~self.masked).astype(np.float32)
         self.confidence = self.beliefs.copy()  # at each position's latest commit
@@ -50,7 +54,7 @@ class Canvas:
     def block_at(self, position: int) -> range:
         """The block that holds `position`, less any prompt tokens."""
         return range(
-            max(self.grid.start(position), self.prompt_length), min(self.grid.end(position), self.length)
+            max(self.grid.start(position), self.prompt_length), min(self.grid.end(position), self.answer_end)
         )
 
     def blocks_back(self, block: range, count: int) -> int:

@@ -46,7 +46,7 @@ class Decoder:
 
     def decode(self, canvas: Canvas) -> Steps:
         end = canvas.prompt_length
-        while end < canvas.length:
+        while end < canvas.answer_end:
             block = canvas.block_at(end)
             canvas.final = reachable = canvas.blocks_back(block, self.reach)
             yield from self.fill(canvas, block)
@@ -73,4 +73,4 @@ def or_most_confident(chosen: NDArray[np.bool_], confidence: Floats, canvas: Can
     if chosen.any():
         return chosen
     canvas.fallbacks += 1
-    return confidence.argmax(keepdims=True)
+    return confidence.argmax(axis=0, keepdims=True)

@@ -3,6 +3,8 @@ from collections.abc import Iterable
 
 import torch
 
+from redraft.decoding.decoder import Prediction
+from redraft.decoding.spans import Span
 from redraft.engine.request import Request
 from redraft.engine.runner import Runner
 from redraft.engine.scheduler import Scheduler
@@ -24,16 +26,15 @@ class Engine:
             for request in requests:
                 self.scheduler.remove(request)
 
-    def step(self) -> None:
+    def step(self) -> list[Request]:
+        """Returns the requests that took part. One that fails is done, and holds its error."""
         with self.lock:
             batch = self.scheduler.schedule()
-            if not batch:
-                return
-            # A failed forward changes no request, so its error is only the stepping caller's.
-            predictions = self.runner.predict(batch)
-            for (request, span), prediction in zip(batch, predictions, strict=True):
+            for (request, span), outcome in zip(batch, self._predict(batch) if batch else [], strict=True):
                 try:
-                    request.advance(span, prediction)
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                    request.advance(span, outcome)
                 except BaseException as error:
                     request.error, request.done = error, True
                     if not isinstance(error, Exception):
@@ -41,3 +42,14 @@ class Engine:
                 finally:
                     if request.done:
                         self.scheduler.remove(request)
+            return [request for request, _ in batch]
+
+    def _predict(self, batch: list[tuple[Request, Span]]) -> list[Prediction | Exception]:
+        """A failed forward changes no request, so halves are tried again until the culprit stands alone."""
+        try:
+            return list(self.runner.predict(batch))
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+        half = len(batch) // 2
+        return self._predict(batch[:half]) + self._predict(batch[half:])

@@ -16,7 +16,7 @@ from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing
 from redraft.kernels.quantization import Quantized
 from redraft.kernels.sampling import Sampling
 from redraft.models.quantized import QuantizedLinear
-from redraft.models.transformer import MLP, MoE, Rotation, SelfAttention, Transformer
+from redraft.models.transformer import MLP, Layer, MoE, Rotation, SelfAttention, Transformer
 
 LARGEST_GRAPH = 2048  # positions; beyond, launches are a small share of the step
 
@@ -78,13 +78,15 @@ class FusedRunner(Runner):
         x = pointwise.embed(model.embedding.weight, step.tokens, step.beliefs, config.mask_id or 0)
         update = routed = None
         for layer, (keys, values) in zip(model.layers, self.pool.layers, strict=True):
+            assert isinstance(layer, Layer)
             normed = add_norm(x, update, routed, layer.attention_norm.weight)
             update = self._attend(layer.attention, normed, rotation, step, keys, values)
-            exact = torch.empty_like(x) if isinstance(layer.mlp, MoE) else None  # for the router
-            normed = add_norm(x, update, None, layer.mlp_norm.weight, out_float32=exact)
-            update, routed = (
-                (_mlp(layer.mlp, normed), None) if exact is None else _moe(layer.mlp, normed, exact, step)
-            )
+            if isinstance(layer.mlp, MoE):
+                exact = torch.empty_like(x)  # for the router
+                normed = add_norm(x, update, None, layer.mlp_norm.weight, out_float32=exact)
+                update, routed = _moe(layer.mlp, normed, exact, step)
+            else:
+                update, routed = _mlp(layer.mlp, add_norm(x, update, None, layer.mlp_norm.weight)), None
         hidden = add_norm(x, update, routed, model.norm.weight).index_select(0, step.rows)
         for rows in self.row_chunks(len(hidden)):
             sampling = Sampling(*(column[rows] for column in step.sampling))
@@ -103,7 +105,7 @@ class FusedRunner(Runner):
         values: Tensor,
     ) -> Tensor:
         config = self.model.config
-        norms = (module.q_norm.weight, module.k_norm.weight) if config.qk_norm else None
+        norms = [*module.q_norm.parameters(), *module.k_norm.parameters()]
         qkv = _linear(module.qkv, x)
         queries = pointwise.rotate_and_store(qkv, norms, config.norm_eps, rotation, step.slots, keys, values)
         return _linear(

@@ -16,6 +16,7 @@ class Options:
     cache: Cache = "dual"
     block_size: int | None = None
     stop: tuple[str, ...] = ()
+    suffix: str = ""
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0

@@ -1,3 +1,4 @@
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
@@ -23,7 +24,7 @@ class Output:
         self.finish_reason: FinishReason | None = None
         self.hit_stop_string = False
         self._stream = DecodeStream(skip_special_tokens=True)
-        self._starts: list[int] = []  # where in the text each token begins
+        self.starts: list[int] = []  # where in the text each token begins
 
     def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:
@@ -33,7 +34,7 @@ class Output:
                 self._finish("stop")
                 continue
             self.token_ids.append(token)
-            self._starts.append(len(self.text))
+            self.starts.append(len(self.text))
             # The stream holds back the bytes of a character until it is whole.
             self._write(self._stream.step(self.tokenizer.backend, token) or "")
             if len(self.token_ids) == self.limit and not self.finish_reason:
@@ -49,6 +50,11 @@ class Output:
             : next(i for i in tails if any(stop.startswith(self.text[i:]) for stop in self.stops))
         ]
 
+    @property
+    def settled_tokens(self) -> int:
+        """How many tokens begin in the settled text."""
+        return len(self.token_ids) if self.finish_reason else bisect_left(self.starts, len(self.settled))
+
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self._write(self.tokenizer.decode(self.token_ids)[len(self.text) :])
@@ -59,5 +65,5 @@ class Output:
         found = [at for stop in self.stops if (at := self.text.find(stop, max(searched - len(stop), 0))) >= 0]
         if found:
             self.text = self.text[: min(found)]
-            del self.token_ids[sum(start < len(self.text) for start in self._starts) :]
+            del self.token_ids[bisect_left(self.starts, len(self.text)) :]
             self.finish_reason, self.hit_stop_string = "stop", True

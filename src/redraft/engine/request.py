@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
+
 from redraft.decoding import parse_decoder
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Prediction
@@ -34,6 +36,8 @@ class Result:
     forwards: int  # every model call
     rollbacks: int
     fallbacks: int
+    logprobs: list[float] = field(compare=False, repr=False)  # of each token, when it was last committed
+    cached_tokens: int = field(compare=False)  # of the prompt, taken from earlier requests
     seconds: float = field(compare=False)
     trace: list[Step] | None = field(repr=False)
 
@@ -43,7 +47,7 @@ class Request:
         self.config = config = checkpoint.config
         self.options = options
         self.decoder = parse_decoder(options.decoder or checkpoint.default_decoder)
-        max_tokens, length, grid = measure(prompt, options, config)
+        max_tokens, length, grid, suffix = measure(prompt, options, checkpoint)
         require(
             config.mask_id is not None or not (self.decoder.revises or (options.block_size or 1) > 1),
             f"{checkpoint.name} is autoregressive, so leave decoder and block_size unset",
@@ -61,10 +65,11 @@ class Request:
             stop_ids=stop_ids,
             seed=int(seed) % 2**64,
             anchored=config.shift and config.attention == "full" and options.cache != "none",
+            suffix=suffix,
         )
         self.output = Output(checkpoint.tokenizer, stop_ids, options.stop, max_tokens)
         self.trace: list[Step] | None = [] if options.trace else None
-        self.steps = self.forwards = 0
+        self.steps = self.forwards = self.cached_tokens = 0
         self.slots = range(0)  # its share of the KV pool, while it runs
         self.done = False
         self.error: BaseException | None = None
@@ -102,6 +107,10 @@ class Request:
         self.done |= self.output.hit_stop_string
         self.ended = time.perf_counter()
 
+    def logprobs(self, start: int, stop: int) -> list[float]:
+        confidence = self.canvas.confidence[self.canvas.prompt_length :][start:stop]
+        return np.log(confidence.clip(min=1e-38)).tolist()
+
     def result(self) -> Result:
         if self.error:
             raise self.error
@@ -116,6 +125,8 @@ class Request:
             forwards=self.forwards,
             rollbacks=canvas.rollbacks,
             fallbacks=canvas.fallbacks,
+            logprobs=self.logprobs(0, len(output.token_ids)),
+            cached_tokens=self.cached_tokens,
             seconds=self.ended - self.started,
             trace=self.trace,
         )
@@ -123,22 +134,30 @@ class Request:
 
 class Extent(NamedTuple):
     max_tokens: int
-    length: int  # of the canvas: the prompt and the answer, in whole blocks
+    length: int  # of the canvas: whole blocks, unless a suffix fixes where the answer ends
     grid: BlockGrid
+    suffix: list[int]
 
 
-def measure(prompt: Sequence[int], options: Options, config: ModelConfig) -> Extent:
+def measure(prompt: Sequence[int], options: Options, checkpoint: Checkpoint) -> Extent:
     """Refuses a prompt that the model cannot read, or that leaves too little room."""
+    config = checkpoint.config
     check_token_ids(prompt, config)
-    room = config.context - len(prompt)
+    require(
+        not options.suffix or config.attention == "full", "suffix needs a bidirectional model, such as LLaDA"
+    )
+    suffix = checkpoint.tokenizer.encode_reply(options.suffix) if options.suffix else []
+    room = config.context - len(prompt) - len(suffix)
     max_tokens = options.max_tokens or max(min(DEFAULT_MAX_TOKENS[config.attention], room), 1)
     require(
         max_tokens <= room,
-        f"the prompt's {len(prompt)} tokens plus max_tokens={max_tokens} exceed the model's context of "
-        f"{config.context}; shorten the prompt or lower max_tokens",
+        f"the prompt's {len(prompt) + len(suffix)} tokens plus max_tokens={max_tokens} exceed the model's "
+        f"context of {config.context}; shorten the prompt or lower max_tokens",
     )
     grid = config.block_grid(len(prompt), min(options.block_size or config.block_size, config.context))
-    return Extent(max_tokens, min(grid.end(len(prompt) + max_tokens - 1), config.context), grid)
+    end = len(prompt) + max_tokens
+    length = end + len(suffix) if suffix else min(grid.end(end - 1), config.context)
+    return Extent(max_tokens, length, grid, suffix)
 
 
 def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:

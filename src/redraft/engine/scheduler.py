@@ -2,8 +2,10 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from redraft.decoding.spans import Span
+from redraft.engine.prefixes import Prefix, PrefixCache
 from redraft.engine.request import Request
 from redraft.errors import require
 
@@ -11,13 +13,22 @@ from redraft.errors import require
 class Scheduler:
     """A request gets the KV slots for its whole canvas when it starts, so none is ever evicted."""
 
-    def __init__(self, kv_tokens: int, max_batch: int, step_tokens: int) -> None:
+    def __init__(
+        self,
+        kv_tokens: int,
+        max_batch: int,
+        step_tokens: int,
+        prefixes: PrefixCache,
+        copy_slots: Callable[[range, int], None],
+    ) -> None:
         self.kv_tokens, self.max_batch, self.step_tokens = kv_tokens, max_batch, step_tokens
+        self.prefixes, self.copy_slots = prefixes, copy_slots
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
     @property
     def free_tokens(self) -> int:
+        """Cached prefixes count as free: they give way to any request."""
         return self.kv_tokens - sum(len(request.slots) for request in self.running)
 
     def check_fits(self, length: int) -> None:
@@ -34,6 +45,8 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         if request.slots:
             self.running.remove(request)
+            if not request.error:
+                self.prefixes.keep(Prefix.of(request))
             request.slots = range(0)
         elif request in self.waiting:
             self.waiting.remove(request)
@@ -43,6 +56,8 @@ class Scheduler:
         batch: list[tuple[Request, Span]] = []
         tokens = 0
         for request in self.running:
+            if not request.forwards and request.options.cache != "none" and self.prefixes.max_entries:
+                self._reuse_prefix(request)
             span = request.next_span()
             tokens += span.stop - span.start
             if batch and tokens > self.step_tokens:
@@ -52,20 +67,31 @@ class Scheduler:
         self.running = self.running[len(batch) :] + self.running[: len(batch)]
         return batch
 
+    def _reuse_prefix(self, request: Request) -> None:
+        """As late as possible, when others that arrived with it may have done the work."""
+        source = self.prefixes.longest_match(request.canvas, self.running)
+        if len(source) > request.cached_tokens:
+            self.copy_slots(source, request.slots.start)
+            request.canvas.unchanged = request.cached_tokens = len(source)
+
     def _admit(self) -> None:
         """In order of arrival, so that short requests cannot starve a long one."""
         while self.waiting and len(self.running) < self.max_batch:
-            slots = self._first_gap(self.waiting[0].canvas.length)
-            if not slots:
+            length, busy = self.waiting[0].canvas.length, [request.slots for request in self.running]
+            if not self._first_gap(length, busy):
                 return
+            while not (
+                slots := self._first_gap(length, busy + [each.slots for each in self.prefixes.entries])
+            ):
+                self.prefixes.evict()
             request = self.waiting.popleft()
             request.slots, request.started = slots, time.perf_counter()
             self.running.append(request)
 
-    def _first_gap(self, length: int) -> range | None:
+    def _first_gap(self, length: int, taken: list[range]) -> range | None:
         start = 0
-        for taken_start, taken_stop in sorted((each.slots.start, each.slots.stop) for each in self.running):
-            if taken_start - start >= length:
+        for slots in sorted(taken, key=lambda slots: slots.start):
+            if slots.start - start >= length:
                 break
-            start = taken_stop
+            start = slots.stop
         return range(start, start + length) if start + length <= self.kv_tokens else None

@@ -9,6 +9,7 @@ from torch import nn
 from redraft.devices import has_fast_bfloat16, pick_device, usable_memory
 from redraft.engine.engine import Engine
 from redraft.engine.kv import KVPool, bytes_per_token
+from redraft.engine.prefixes import PrefixCache
 from redraft.engine.runner import Runner
 from redraft.engine.scheduler import Scheduler
 from redraft.engine.warmup import fastest_runner
@@ -27,6 +28,7 @@ from redraft.settings import check_range, check_types, require_known
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 KV_SHARE = 0.6  # of the memory that the weights leave; activations need the rest
+CACHED_PREFIXES = 64
 STEP_TOKENS = {"cuda": 8192, "cpu": 2048, "mps": 2048}
 
 
@@ -37,6 +39,7 @@ class EngineSettings:
     quantize: Mode | None = None
     kv_tokens: int | None = None
     max_batch: int = 64
+    prefix_cache: bool = True
     fused: bool = True  # False keeps a GPU on plain PyTorch
 
     def __post_init__(self) -> None:
@@ -70,7 +73,10 @@ def build_engine(checkpoint: Checkpoint, weights: Weights, settings: EngineSetti
     runner = Runner(model, KVPool(config, kv_tokens, device, activations))
     if settings.fused and device.type == "cuda" and has_fast_bfloat16(device) and find_spec("triton"):
         runner = fastest_runner(runner)
-    return Engine(runner, Scheduler(kv_tokens, settings.max_batch, STEP_TOKENS[device.type]), dtype)
+    shares = settings.prefix_cache and config.attention == "block_causal"
+    prefixes = PrefixCache(CACHED_PREFIXES if shares else 0, kv_tokens // 2)
+    scheduler = Scheduler(kv_tokens, settings.max_batch, STEP_TOKENS[device.type], prefixes, runner.pool.copy)
+    return Engine(runner, scheduler, dtype)
 
 
 def weight_bytes(config: ModelConfig, dtype: torch.dtype, mode: Mode | None) -> float:

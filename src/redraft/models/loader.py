@@ -57,7 +57,7 @@ def load_model(
         del tensor
         model.set_submodule(path, finish(path, module))
         if config.tied and path == "embedding":
-            model.head.weight = module.get_parameter("weight")  # type: ignore[assignment]
+            model.head.weight = module.get_parameter("weight")
             model.set_submodule("head", finish("head", model.head))
     model.frequencies = model.frequencies.to(device)
     return model

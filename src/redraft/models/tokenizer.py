@@ -105,13 +105,14 @@ class Tokenizer:
     def render_chat(self, messages: Messages) -> str:
         return self._render(messages).replace(BREAK, "")
 
-    def decode(self, ids: Sequence[int], control: bool = False) -> str:
-        """Ids without a token give no text, and nor do control tokens unless asked for."""
-        return self.backend.decode(ids, skip_special_tokens=not control)
+    def decode(self, ids: Sequence[int]) -> str:
+        """Control tokens give no text, and nor do ids without a token."""
+        return self.backend.decode(ids, skip_special_tokens=True)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         require(not re.search("[\ud800-\udfff]", text), "the text is not valid Unicode; save it as UTF-8")
-        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def _render(self, messages: Messages) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # slow to import

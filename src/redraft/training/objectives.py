@@ -46,7 +46,8 @@ def _draw_masks(
     positions: NDArray[np.int64], grid: BlockGrid, recipe: Recipe, rng: np.random.Generator
 ) -> NDArray[np.bool_]:
     """At one random rate, or in some blocks as a suffix, where no later token gives a result away."""
-    scattered = rng.random(len(positions)) < rng.uniform(*recipe.mask_ratio)
+    low, high = recipe.mask_ratio
+    scattered = rng.random(len(positions)) < rng.uniform(low, high)
     ends, block = np.unique(grid.end(positions), return_inverse=True)
     suffix = positions >= (ends - rng.integers(1, grid.size + 1, len(ends)))[block]
     as_suffix = (rng.random(len(ends)) < recipe.suffix_share) | (grid.size == 1)
@@ -59,7 +60,7 @@ def roll_out(model: Transformer, examples: Sequence[Noised], seeds: Sequence[int
 
     They are the argmax, or with `seeds`, one for each example, samples.
     """
-    asking = [example._replace(weights=example.masked * 1.0) for example in examples]
+    asking = [example._replace(weights=example.masked.astype(np.float64)) for example in examples]
     batch = collate(asking, model.config, model.frequencies.device)
     counts = [int(example.masked.sum()) for example in examples]
     rolled, states = [], batch.hidden(model)[: sum(counts)].split(counts)

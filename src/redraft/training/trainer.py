@@ -51,7 +51,7 @@ class Trainer:
         self.decoder = str(parse_decoder(recipe.decoder or best))
         self.examples = self._read_examples(recipe.data)
         self.validation = self._read_examples(recipe.validation_data) if recipe.validation_data else []
-        self.data_digest = zlib.crc32(np.concatenate([example.tokens for example in self.examples]))
+        self.data_digest = zlib.crc32(np.concatenate([example.tokens for example in self.examples]).data)
         state = output.load_state(recipe, self.data_digest)
         # OPUT meets each example twice an epoch: once masked, once with its own predictions.
         self.order = BatchOrder(

@@ -97,8 +97,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible
     block_dim, narrow = max(triton.next_power_of_2(dim), 16), queries.dtype.itemsize == 2
     _attend[len(tiles), kv_heads, splits](
         queries, keys, values, tiles, visible, parts, log_sums, dim**-0.5 * 1.4426950408889634,
-        heads, kv_heads, dim, splits, tile_positions(heads, kv_heads), triton.next_power_of_2(heads // kv_heads),
-        64 if narrow else 16, block_dim, num_warps=4 if narrow else 8, num_stages=2,
+        heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
+        triton.next_power_of_2(heads // kv_heads), 64 if narrow else 16, block_dim,
+        num_warps=4 if narrow else 8, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2)

@@ -1,5 +1,7 @@
 """The small ops between matrix products, fused so that each costs one launch."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -127,7 +129,7 @@ def _either(condition, first, second, at, inside):
 
 def rotate_and_store(
     qkv: Tensor,
-    norms: tuple[Tensor, Tensor] | None,
+    norms: Sequence[Tensor],  # the queries' and the keys', or none
     eps: float,
     rotation: tuple[Tensor, Tensor],
     slots: Tensor,

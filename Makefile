@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/core
 	@$(BIN)/python examples/demo.py
 
-test: .venv/dev
+test: .venv/dev .venv/browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,3 +25,10 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@touch $@ .venv/core
+
+# The playground's tests use the Chromium on PATH, or else Playwright's own.
+.venv/browser: .venv/dev
+	@command -v chromium >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+		|| $(BIN)/playwright install chromium
+	@touch $@

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from functools import cache
 from itertools import cycle
 from pathlib import Path
@@ -90,3 +91,10 @@ def mixed_jobs(count):
 
 def run(llm, jobs):
     return [result for _, result in sorted(llm.run(llm.request(*job) for job in jobs))]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60  # only so that a failure ends
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -12,6 +12,7 @@ import pytest
 from redraft import LLM
 from redraft.cli import main
 from redraft.cli.live import printable
+from redraft.engine.engine import Engine
 from redraft.journal import Journal
 from support import GOLDEN
 
@@ -190,3 +191,26 @@ def test_bench(redraft):
     assert (report["forwards_per_request"], report["tokens_per_forward"]) == (16, 4)
     assert report["tokens_per_second"] == pytest.approx(128 / report["seconds"])
     assert "did you mean" in redraft("bench", "--shape", "lada-8b").err
+
+
+def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_answer(redraft, monkeypatch):
+    asked, drafts, step = [], LLM.drafts, Engine.step
+
+    def recording(llm, messages, **options):
+        asked.append([message["content"] for message in messages])
+        return drafts(llm, messages, **options)
+
+    def interrupted_in_the_second_turn(engine):
+        assert len(engine.scheduler.running) + len(engine.scheduler.waiting) == 1
+        if len(asked) == 2 and engine.scheduler.running:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(LLM, "drafts", recording)
+    monkeypatch.setattr(Engine, "step", interrupted_in_the_second_turn)
+    typed = b"one\ntwo\n" + b"x" * 600 + b"\nthree\n/clear\nfour\n"
+    outcome = redraft("chat", *SMALL, "--system", "rules", "--decoder", "spd:accept=none", stdin=typed)
+    assert outcome.status == 0 and "(stopped)" in outcome.err and "context" in outcome.err
+    answer = asked[1][2]
+    assert outcome.out.startswith(answer + "\n")
+    assert (asked[3], asked[4]) == (["rules", "one", answer, "three"], ["rules", "four"])

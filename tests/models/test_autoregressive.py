@@ -11,8 +11,8 @@ from support import GOLDEN
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {
-    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
+    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0, "original_max_position_embeddings": 32,
 }  # fmt: skip
 
 
@@ -24,7 +24,8 @@ def test_random_weights(model_type, settings, tmp_path):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         model_type, vocab_size=144, hidden_size=64, intermediate_size=80, num_hidden_layers=2, head_dim=16,
-        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256, eos_token_id=132, **settings,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256, eos_token_id=132,
+        **settings,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():

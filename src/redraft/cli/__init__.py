@@ -7,17 +7,18 @@ from typing import NoReturn
 
 import typer
 
-from redraft.cli import bench, distill, generate, train
+from redraft.cli import bench, chat, distill, generate, serve, train
+from redraft.cli.flags import expand_groups
 from redraft.errors import RedraftError
 
 app = typer.Typer(
-    help="Run and train diffusion language models, with decoding that can take a token back.",
+    help="Run, serve and train diffusion language models, with decoding that can take a token back.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, distill.distill, train.train, bench.bench):
-    app.command()(command)
+for command in (generate.generate, chat.chat, serve.serve, distill.distill, train.train, bench.bench):
+    app.command()(expand_groups(command))
 
 
 def main() -> NoReturn:

@@ -1,15 +1,16 @@
 import json
 import time
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
 
-from redraft.cli import shared
+from redraft.cli.flags import Cache, Decoder, ModelFlags
 from redraft.errors import require
 
 
 def bench(
-    model: shared.Model = None,
+    source: ModelFlags,
     shape: Annotated[
         str | None,
         Option(help="Random weights: llada-8b, dream-7b, llada2-mini, llada-small or llada2-mini-3."),
@@ -18,12 +19,8 @@ def bench(
     max_tokens: int = 128,
     batch: int = 1,
     repeats: int = 3,
-    decoder: shared.Decoder = "vanilla:steps=8",
-    cache: shared.Cache = None,
-    block_size: shared.BlockSize = None,
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    quantize: shared.Quantize = None,
+    decoder: Decoder = "vanilla:steps=8",
+    cache: Cache = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time the engine on random prompts, with a fixed number of steps."""
@@ -31,20 +28,14 @@ def bench(
     from redraft.decoding import parse_decoder
     from redraft.models.shapes import SHAPE_PREFIX
 
-    require(not (model and shape), "give --model or --shape, not both")
+    require(not (source.model and shape), "give --model or --shape, not both")
     workload, parsed = (
         Workload(prompt_tokens, max_tokens, batch, repeats),
         parse_decoder(decoder or "vanilla"),
     )
     start = time.perf_counter()
-    llm = shared.load(
-        SHAPE_PREFIX + shape if shape else model,
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        block_size=block_size,
-        max_batch=batch,
-    )
+    model = SHAPE_PREFIX + shape if shape else source.model
+    llm = replace(source, model=model, max_batch=max(batch, source.max_batch)).load()
     report = {
         "model": llm.checkpoint.name,
         "dtype": str(llm.dtype).removeprefix("torch."),

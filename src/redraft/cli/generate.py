@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from redraft.cli import shared
+from redraft.cli.flags import DecodingFlags, ModelFlags, Overwrite
 from redraft.errors import require
-from redraft.files import check_output, decode_text, write_json
+from redraft.files import check_output, decode_text, write_json, write_text
 from redraft.journal import Journal
 from redraft.rows import Row, read_rows
 
@@ -20,40 +20,21 @@ TRACE_VERSION = 1
 
 
 def generate(
+    source: ModelFlags,
+    decoding: DecodingFlags,
     prompt: Annotated[str | None, Argument(help="The prompt. Left out, it is read from stdin.")] = None,
-    model: shared.Model = None,
-    decoder: shared.Decoder = None,
     input: Annotated[Path | None, Option(help="JSONL rows with prompt or messages, or .txt lines.")] = None,
     output: Annotated[Path | None, Option(help="JSONL to write. Rerun to resume.")] = None,
-    overwrite: shared.Overwrite = False,
+    overwrite: Overwrite = False,
     as_json: Annotated[bool, Option("--json", help="Give token ids and counts as well as text.")] = False,
-    trace: Annotated[Path | None, Option(help="Save every step of one prompt's decoding as JSON.")] = None,
+    trace: Annotated[Path | None, Option(help="Save every step, as an .html page or as .json.")] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
-    max_tokens: shared.MaxTokens = None,
-    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int | None = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
-    cache: shared.Cache = None,
-    block_size: shared.BlockSize = None,
-    attention: shared.Attention = None,
-    grid: shared.Grid = None,
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    quantize: shared.Quantize = None,
-    max_batch: shared.MaxBatch = None,
-    kv_tokens: shared.KvTokens = None,
 ) -> None:
     """Answer one prompt, or a file of them."""
     from redraft.engine.options import parse_options
 
     # All that can be refused is, before the model loads.
-    given = {
-        "decoder": decoder, "max_tokens": max_tokens, "stop": stop, "temperature": temperature, "top_p": top_p,
-        "top_k": top_k, "seed": seed, "ignore_eos": ignore_eos, "cache": cache, "trace": trace is not None,
-    }  # fmt: skip
+    given = asdict(decoding) | {"trace": trace is not None}
     options = parse_options(given)
     require(prompt is None or input is None, "give a prompt or --input, not both")
     require(not trace or not (input or output), "--trace follows one prompt; leave out --input and --output")
@@ -65,10 +46,7 @@ def generate(
             "text" not in row.fields, f'{row.source}: the answer would replace its "text"; rename that field'
         )
 
-    llm = shared.load(
-        model, device=device, dtype=dtype, quantize=quantize, block_size=block_size, attention=attention,
-        grid=grid, max_batch=max_batch, kv_tokens=kv_tokens,
-    )  # fmt: skip
+    llm = source.load()
     prompt_of = Row.prompt if raw else Row.messages
     if input or output:
         from redraft.jobs import Job
@@ -76,13 +54,20 @@ def generate(
         _answer_rows(Job(llm, rows, prompt_of, options), output, overwrite, as_json)
         return
     if sys.stdout.isatty() and not as_json:
-        from redraft.cli.live import show_drafts
+        from redraft.cli.live import DraftView
 
-        result = show_drafts(llm.drafts(prompt_of(rows[0]), **given))
+        result = DraftView().show(llm.drafts(prompt_of(rows[0]), **given))
     else:
         [result] = llm.generate([prompt_of(rows[0])], **given)
         print(json.dumps(_details(result)) if as_json else result.text)
-    if trace:
+    if trace and trace.suffix.lower() != ".json":
+        from redraft.playground import trace_page
+
+        page = trace_page(
+            rows[0].fields["prompt"], str(options.decoder or llm.decoder), result, llm.checkpoint
+        )
+        write_text(trace, page)
+    elif trace:
         write_json(trace, {"format_version": TRACE_VERSION} | asdict(result))
 
 
@@ -95,6 +80,8 @@ def _read_prompt(prompt: str | None) -> str:
 
 
 def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool) -> None:
+    from redraft.cli.progress import run_job
+
     def answered(index: int, result: "Result") -> dict[str, Any]:
         # Whatever the row already has is the user's, and stays.
         fields = job.rows[index].fields
@@ -103,7 +90,7 @@ def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool
 
     if output:
         journal = Journal(output, [job.identity(), as_json], overwrite)
-        shared.run_job(job, journal.rows, lambda index, result: journal.add(index, answered(index, result)))
+        run_job(job, journal.rows, lambda index, result: journal.add(index, answered(index, result)))
         journal.finish()
         return
 
@@ -117,7 +104,7 @@ def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool
             print(json.dumps(early.pop(printed)), flush=True)
             printed += 1
 
-    shared.run_job(job, (), print_in_order)
+    run_job(job, (), print_in_order)
 
 
 def _details(result: "Result") -> dict[str, Any]:

@@ -1,19 +1,36 @@
 """Shows a draft being revised, in a terminal."""
 
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
-from redraft.engine.draft import Draft
+from redraft.engine.draft import MASK_MARK, Draft
 from redraft.engine.request import Result
 
 
 class DraftView:
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self) -> None:
+        self.draft = Draft("", [], 0, None)
+
+    def show(self, drafts: Iterator[Draft]) -> Result:
+        """What is final stays on the screen, even if the user interrupts. A pipe gets only that."""
+        try:
+            self.draft = next(drafts)
+            # A thread redraws at its own pace, so decoding never waits for the terminal.
+            with Live(self, transient=True, refresh_per_second=20) if sys.stdout.isatty() else nullcontext():
+                for self.draft in drafts:
+                    pass
+        finally:
+            print(printable(self.draft.text) if sys.stdout.isatty() else self.draft.text, flush=True)
+        assert self.draft.result
+        if sys.stdout.isatty():
+            Console(stderr=True).print(summary(self.draft.result), style="dim", highlight=False)
+        return self.draft.result
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         draft = self.draft
@@ -28,22 +45,9 @@ class DraftView:
                 if confidence >= 0.9
                 else "yellow"
             )
-            text.append("░" if piece is None else printable(piece), style)
+            text.append(MASK_MARK if piece is None else printable(piece), style)
         # The end of a long answer is where the action is.
         yield from text.wrap(console, options.max_width)[-max(console.height - 2, 1) :]
-
-
-def show_drafts(drafts: Iterator[Draft]) -> Result:
-    view = DraftView(next(drafts))
-    # A thread redraws at its own pace, so decoding never waits for the terminal.
-    with Live(view, transient=True, refresh_per_second=20):
-        for view.draft in drafts:
-            pass
-    result = view.draft.result
-    assert result
-    print(printable(result.text))
-    Console(stderr=True).print(summary(result), style="dim", highlight=False)
-    return result
 
 
 def summary(result: Result) -> str:

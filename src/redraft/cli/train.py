@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from redraft.cli import shared
+from redraft.cli.flags import Device
 from redraft.training.recipe import load_recipe
 
 
@@ -22,19 +22,21 @@ def train(
     steps: Annotated[int | None, Option(help="In place of epochs.")] = None,
     batch_size: Annotated[int | None, Option(help="[default: 8]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
-    device: shared.Device = None,
+    device: Device = None,
 ) -> None:
-    """Fine-tune a model, with OPUT so that it can revise its own tokens, or with the masked loss."""
+    """Fine-tune a model with OPUT or the masked loss."""
     settings = load_recipe(
         recipe, model=model, data=data, output=output, objective=objective, validation_data=validation_data,
-        learning_rate=learning_rate, epochs=epochs, steps=steps, batch_size=batch_size, seed=seed, device=device,
+        learning_rate=learning_rate, epochs=epochs, steps=steps, batch_size=batch_size, seed=seed,
+        device=device,
     )  # fmt: skip
+    from redraft.cli.progress import progress_bar
     from redraft.training.trainer import Trainer
 
     trainer = Trainer(settings)
     losses: deque[float] = deque(maxlen=100)
     tokens, start = 0, time.perf_counter()
-    with shared.progress_bar() as bar:
+    with progress_bar() as bar:
         task = bar.add_task("", total=trainer.steps, completed=trainer.step)
         for progress in trainer.run():
             losses.append(progress.loss)

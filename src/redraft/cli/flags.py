@@ -1,0 +1,88 @@
+"""Groups of flags that several commands take."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from redraft.llm import LLM
+
+TINY_NOTICE = (
+    "redraft: no --model given, so this is the embedded toy, which only solves short word problems with "
+    "numbers below 100. For real work try --model Zigeng/DMax-16B."
+)
+
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]")]
+Decoder = Annotated[str | None, Option(help="vanilla, threshold, factor, spd or rdd, as name:key=value,...")]
+Cache = Annotated[str | None, Option(help="none, prefix or dual.  [default: dual]")]
+MaxTokens = Annotated[int | None, Option(help="[default: 2048, or 256 on a bidirectional model]")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str | None, Option(help="A hub id, a folder, tiny or tiny-base.  [default: tiny]")] = (
+        None
+    )
+    device: Device = None
+    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto"
+    quantize: Annotated[str | None, Option(help="int8, fp8 or int4, applied while loading.")] = None
+    block_size: Annotated[int | None, Option(help="Positions decoded together.  [default: the model's]")] = (
+        None
+    )
+    attention: Annotated[str | None, Option(help="full or block_causal, if the checkpoint does not say.")] = (
+        None
+    )
+    grid: Annotated[str | None, Option(help="absolute or prompt_end, if the checkpoint does not say.")] = None
+    max_batch: Annotated[int, Option(help="Requests decoded at once.")] = 64
+    kv_tokens: Annotated[int | None, Option(help="Size of the KV pool.  [default: from free memory]")] = None
+    prefix_cache: Annotated[bool, Option(help="Share finished blocks between requests.")] = True
+    fused: Annotated[bool, Option(help="Use Triton kernels and CUDA graphs on a GPU.")] = True
+
+    def load(self) -> "LLM":
+        from redraft.llm import LLM
+
+        if self.model is None:
+            print(TINY_NOTICE, file=sys.stderr)
+        return LLM(**{key: value for key, value in asdict(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class DecodingFlags:
+    decoder: Decoder = None
+    max_tokens: MaxTokens = None
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
+    cache: Cache = None
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer a parameter that is a dataclass as that dataclass's fields."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def expanded(**flags: Any) -> None:
+        built = {
+            name: group(**{key: flags.pop(key) for key in fields[name]}) for name, group in groups.items()
+        }
+        command(**built, **flags)
+
+    flat = [
+        flag for name, each in own.items() for flag in (fields[name].values() if name in groups else [each])
+    ]
+    expanded.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flat])  # type: ignore[attr-defined]
+    expanded.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    return expanded

@@ -1,0 +1,155 @@
+"""Runs the engine on a thread of its own, so that a long forward never holds up the event loop."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from redraft.engine.draft import draft_of
+from redraft.engine.request import Request, Result
+from redraft.llm import LLM
+from redraft.playground import frame_of
+from redraft.server.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    offset: int  # in the answer's text
+
+
+class Update(NamedTuple):
+    """News of one choice: what has become final since the last, or when diffusing, its whole draft."""
+
+    choice: int
+    text: str
+    tokens: list[Token]
+    frame: dict[str, Any] | None
+    result: Result | None  # in the last update only
+
+
+class Call:
+    """One HTTP request's choices, as the event loop sees them."""
+
+    def __init__(self, requests: list[Request], streams: bool) -> None:
+        self.requests, self.streams = requests, streams
+        self.inbox: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+
+    async def updates(self) -> AsyncIterator[Update]:
+        unfinished = len(self.requests)
+        while unfinished:
+            update = await self.inbox.get()
+            if isinstance(update, ApiError):
+                raise update
+            unfinished -= update.result is not None
+            yield update
+
+
+@dataclass
+class Listener:
+    call: Call
+    choice: int
+    sent_text: int = 0
+    sent_tokens: int = 0
+
+
+class Worker:
+    """`submit` and `release` belong to the event loop. They only queue work, so they never wait."""
+
+    def __init__(self, llm: LLM, max_queue: int) -> None:
+        self.llm, self.max_queue = llm, max_queue
+        self.accepted = 0
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._listeners: dict[Request, Listener] = {}
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def check_room(self, count: int) -> None:
+        if self.accepted + count > self.max_queue:
+            raise ApiError(
+                429, f"the server holds its limit of {self.max_queue} sequences; retry", code="queue_full"
+            )
+
+    def submit(self, call: Call) -> None:
+        self.check_room(len(call.requests))
+        self.accepted += len(call.requests)
+        self._orders.put(partial(self._add, call))
+
+    def release(self, call: Call) -> None:
+        """Once for each submitted call, finished or not."""
+        self.accepted -= len(call.requests)
+        call.inbox.put_nowait(ApiError(499, "the client has gone"))
+        self._orders.put(partial(self._drop, call))
+
+    def _run(self) -> None:
+        while True:
+            while not self._listeners or not self._orders.empty():
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+            try:
+                news = [item for request in self.llm.engine.step() if (item := self._news_of(request))]
+            except Exception as error:  # not any one request's doing, but none may be left hanging
+                news = [self._failure(request, error) for request in list(self._listeners)]
+            if news:
+                self._loop.call_soon_threadsafe(_deliver, news)
+
+    def _add(self, call: Call) -> None:
+        for choice, request in enumerate(call.requests):
+            self.llm.engine.add(request)
+            self._listeners[request] = Listener(call, choice)
+
+    def _drop(self, call: Call) -> None:
+        self.llm.engine.cancel(request for request in call.requests if self._listeners.pop(request, None))
+
+    def _failure(self, request: Request, error: BaseException) -> tuple[Call, ApiError]:
+        log.error("a request failed", exc_info=error)
+        self.llm.engine.cancel([request])
+        return self._listeners.pop(request).call, ApiError.from_failure(error)
+
+    def _news_of(self, request: Request) -> tuple[Call, Update | ApiError] | None:
+        if request.error:
+            return self._failure(request, request.error)
+        listener, output = self._listeners[request], request.output
+        if not request.done and not listener.call.streams:
+            return None
+        text, frame = output.settled[listener.sent_text :], None
+        if not (text or request.trace or request.done):
+            return None
+        new = slice(listener.sent_tokens, output.settled_tokens)
+        listener.sent_text, listener.sent_tokens = listener.sent_text + len(text), new.stop
+        tokens = list(
+            map(Token, output.token_ids[new], request.logprobs(new.start, new.stop), output.starts[new])
+        )
+        if request.trace:
+            text = str(draft_of(request, self.llm.tokenizer))
+            frame = frame_of(
+                request.trace.pop(), request.canvas.prompt_length, output.limit, self.llm.checkpoint
+            )
+        if request.done:
+            del self._listeners[request]
+        return listener.call, Update(
+            listener.choice, text, tokens, frame, request.result() if request.done else None
+        )
+
+
+def _deliver(news: list[tuple[Call, Update | ApiError]]) -> None:
+    for call, update in news:
+        call.inbox.put_nowait(update)

@@ -1,0 +1,141 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import openai
+import pytest
+
+from support import GOLDEN, wait_until
+
+LONG = {"prompt": "hi", "max_tokens": 500, "decoder": "vanilla", "ignore_eos": True}
+
+
+def hold_forwards(server):
+    """Each forward now waits for a permit."""
+    permits, runner = threading.Semaphore(0), server.llm.engine.runner
+    run = runner.run
+    runner.run = lambda step: permits.acquire() and run(step)
+    server.on_exit(permits.release, 10_000)
+    return permits
+
+
+def test_an_api_key_guards_all_but_health_and_the_page(serve):
+    server = serve(api_key="secret")
+    assert server.client.models.list().data
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="secreT").completions.create(model="served", prompt="hi")
+    statuses = [
+        server.http.get(path).status_code
+        for path in ("/v1/models", "/metrics", "/playground.json", "/health", "/")
+    ]
+    assert statuses == [401, 401, 401, 200, 200]
+
+
+@pytest.mark.parametrize("headers", [{"Origin": "http://elsewhere.test"}, {"Host": "rebound.test:8000"}])
+def test_without_a_key_other_sites_pages_are_refused(headers, serve):
+    assert serve().http.post("/v1/completions", json=LONG, headers=headers).status_code == 403
+
+
+def test_every_error_has_openais_shape(serve):
+    http, large = serve().http, b" " * (2**20 + 1)
+    for status, response in [
+        (400, http.post("/v1/completions", content=b"{oops")),
+        (400, http.post("/v1/completions", content=b"[]")),
+        (400, http.post("/v1/completions", content=rb'{"prompt": "\ud800"}')),
+        (400, http.post("/v1/completions", json={"prompt": []})),
+        (400, http.post("/v1/completions", json={"prompt": ["a"] * 9, "n": 2})),
+        (404, http.get("/v1/embeddings")),
+        (405, http.get("/v1/completions")),
+        (413, http.post("/v1/completions", content=large)),
+        (413, http.post("/v1/completions", content=iter([large]))),
+    ]:
+        assert response.status_code == status
+        assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_a_full_queue_answers_429_even_during_a_forward(serve):
+    server = serve(max_queue=2)
+    permits, short = hold_forwards(server), LONG | {"max_tokens": 2}
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(server.http.post, "/v1/completions", json=short | {"n": 2})
+        wait_until(lambda: server.llm.engine.scheduler.running)
+        refused = server.http.post("/v1/completions", json=short)
+        permits.release(100)
+    assert (refused.status_code, held.result().status_code) == (429, 200)
+    assert server.http.post("/v1/completions", json=short).status_code == 200
+    assert server.http.post("/v1/completions", json=short | {"n": 3}).status_code == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_frees_its_memory_after_the_current_forward(stream, serve):
+    server = serve()
+    permits, scheduler = hold_forwards(server), server.llm.engine.scheduler
+    with pytest.raises(httpx2.ReadTimeout):
+        server.http.post("/v1/completions", json=LONG | {"stream": stream}, timeout=0.5)
+    wait_until(lambda: scheduler.running and not server.service.worker.accepted)
+    permits.release()
+    wait_until(lambda: scheduler.free_tokens == scheduler.kv_tokens)
+
+
+def test_one_requests_failure_touches_no_other(serve):
+    server = serve()
+    expected, runner = server.http.post("/v1/completions", json=LONG).json(), server.llm.engine.runner
+    run = runner.run
+
+    def choke_on_long_prompts(step):
+        if any(span.start == 0 and span.stop > 16 for span in step.spans):
+            raise RuntimeError("a secret detail")
+        return run(step)
+
+    runner.run = choke_on_long_prompts
+    permits = hold_forwards(server)
+    with ThreadPoolExecutor() as pool:
+        good = pool.submit(server.http.post, "/v1/completions", json=LONG)
+        bad = [
+            pool.submit(server.http.post, "/v1/completions", json={"prompt": [77] * 20, "stream": stream})
+            for stream in (False, True)
+        ]
+        wait_until(lambda: server.service.worker.accepted == 3)
+        permits.release(10_000)
+    assert good.result().json()["choices"] == expected["choices"]
+    assert bad[0].result().status_code == 500
+    assert all("server_error" in each.result().text and "secret" not in each.result().text for each in bad)
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "redraft", "serve", "--model", GOLDEN / "sdar", *arguments]
+    return subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"REDRAFT_API_KEY": ""}
+    )
+
+
+def test_sigterm_drains():
+    with start("--port", "0") as process:
+        url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
+        try:
+            with httpx2.stream(
+                "POST", f"{url}/v1/completions", json=LONG | {"stream": True}, timeout=60
+            ) as response:
+                process.send_signal(signal.SIGTERM)
+                events = response.read().decode()
+            assert '"finish_reason": "length"' in events and events.endswith("data: [DONE]\n\n")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_refusals_at_start_up():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cases = {
+            "needs --api-key": start("--host", "0.0.0.0"),
+            "another --port": start("--port", str(taken.getsockname()[1])),
+        }
+        for message, process in cases.items():
+            error = process.communicate()[1]
+            assert process.returncode == 1 and message in error and error.count("\n") == 1

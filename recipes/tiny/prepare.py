@@ -44,7 +44,7 @@ CONFIG = {
     "block_size": 32,
     "eos_token_id": 0,
     "mask_token_id": 1,
-    "torch_dtype": "float32",
+    "torch_dtype": "float16",
 }
 
 
@@ -74,8 +74,8 @@ def write_tokenizer(folder, texts):
 
 def write_weights(folder):
     family = family_of(CONFIG)
-    weights = RandomWeights(published_shapes(family.configure(CONFIG), family.names), torch.float32)
-    tensors = {name: torch.empty(shape) for name, shape in weights.shapes.items()}
+    weights = RandomWeights(published_shapes(family.configure(CONFIG), family.names), torch.float16)
+    tensors = {name: torch.empty(shape, dtype=weights.dtype) for name, shape in weights.shapes.items()}
     for name, tensor in tensors.items():
         weights.read_into(tensor, name)
     save_file(tensors, folder / "model.safetensors")

@@ -1,6 +1,8 @@
 """What the hardware can do."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -32,3 +34,9 @@ def usable_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and loading would leave a quarter of a model's worth."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -63,6 +63,7 @@ class LLM:
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
         """One result for each prompt, in order. A bad prompt is refused before any is decoded."""
         parsed = parse_options(options)
+        require(isinstance(prompts, Iterable) and not isinstance(prompts, Mapping), "give a list of prompts")
         encoded = [
             self.encode(prompt, parsed) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
         ]

@@ -79,6 +79,16 @@ def test_cancelling_returns_memory_even_after_a_rollback():
     assert llm.generate([[3, 4, 5]], **options) == cold
 
 
+def test_a_stream_collected_in_mid_step_disturbs_no_other(monkeypatch):
+    llm, options = golden_llm("sdar", prefix_cache=False), {"max_tokens": 40, "ignore_eos": True}
+    [expected] = llm.generate(["hello"], **options)
+    kept, abandoned = llm.stream("hello", **options), llm.stream("another", **options)
+    first, _, predict = next(kept), next(abandoned), llm.engine.runner.predict
+    monkeypatch.setattr(llm.engine.runner, "predict", lambda batch: abandoned.close() or predict(batch))
+    assert first + "".join(kept) == expected.text
+    assert is_idle(llm)
+
+
 def test_a_bad_request_fails_alone_before_decoding_and_by_name(fed_spans):
     llm = golden_llm("sdar")
     options = {"max_tokens": 24, "ignore_eos": True}

@@ -58,7 +58,7 @@ def swiglu(dtype):
 
 
 def rotate_and_store(dtype, dim, half, normed):
-    qkv, angles, norms = randn(3, 10, dim, dtype=dtype), randn(3, 1, half), (randn(dim), randn(dim))
+    qkv, angles, norms = randn(3, 10, dim, dtype=dtype), randn(3, 1, 2 * half), (randn(dim), randn(dim))
     rotation, (keys, values) = (
         (angles.cos(), angles.sin()),
         torch.zeros(2, 6, 2, dim, dtype=dtype, device=DEVICE),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.devices import has_fast_bfloat16
-from redraft.kernels.quantization import GROUP, Mode, quantize, row_slices, spread
+from redraft.kernels.quantization import GROUP, Mode, hadamard, quantize, row_slices, spread
 
 Product = Callable[[Tensor], Tensor]
 
@@ -47,7 +47,7 @@ def _float16(weight: Tensor, bias: Tensor | None) -> Product:
 
 def _int8(weight: Tensor, bias: Tensor | None) -> Product:
     """Activations are quantised too, each row by its own scale, so that none depends on its batch."""
-    slices = [quantize(spread(weight[rows].float()), "int8") for rows in row_slices(weight)]
+    slices = [quantize(_spread(weight[rows].float()), "int8") for rows in row_slices(weight)]
     codes, scales = (torch.cat([each[part] for each in slices]) for part in (0, 1))  # type: ignore[misc]
     packed = torch.ops.onednn.qlinear_prepack(codes, [32, codes.shape[1]])
     linear, no_offsets = torch.ops.onednn.qlinear_pointwise.default, _zeros(len(codes))
@@ -55,7 +55,7 @@ def _int8(weight: Tensor, bias: Tensor | None) -> Product:
     zero = 128 if torch.cpu._is_vnni_supported() else 64
 
     def product(x: Tensor) -> Tensor:
-        x = spread(x.float())
+        x = _spread(x.float())
         step = x.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-20).div_(zero - 1)
         levels = x.div_(step).add_(zero + 0.5).to(torch.uint8)
         y = linear(levels, 1.0, zero, packed, scales, no_offsets, None, 1.0, 0, torch.float32, "none", [], "")
@@ -68,7 +68,7 @@ def _int4(weight: Tensor, bias: Tensor | None) -> Product:
     slices = []
     for rows in row_slices(weight):
         part = weight[rows]
-        quantized = quantize(spread(F.pad(part.float(), (0, 0, 0, -len(part) % 16))), "int4")
+        quantized = quantize(_spread(F.pad(part.float(), (0, 0, 0, -len(part) % 16))), "int4")
         assert quantized.offsets is not None
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(
             quantized.unpacked_codes().flatten(1).int(), 1
@@ -79,10 +79,19 @@ def _int4(weight: Tensor, bias: Tensor | None) -> Product:
     linear = torch.ops.aten._weight_int4pack_mm_for_cpu.default
 
     def product(x: Tensor) -> Tensor:
-        x = spread(x.float()).bfloat16()
+        x = _spread(x.float()).bfloat16()
         return _joined([linear(x, packed, GROUP, lines)[:, :width] for packed, lines, width in slices], bias)
 
     return product
+
+
+def _spread(x: Tensor) -> Tensor:
+    return spread(x, _packed_hadamard())
+
+
+@cache
+def _packed_hadamard() -> Product:
+    return _float16(hadamard(CPU, torch.float16), None)
 
 
 def _joined(slices: list[Tensor], bias: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Weight formats, in plain PyTorch. Each needs only the weights: there is no calibration data."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -81,19 +82,21 @@ def _quantize_int4(weight: Tensor) -> Quantized:
     return Quantized((low | high << 4).flatten(-2), scales[..., 0], offsets[..., 0])
 
 
-def spread(x: Tensor) -> Tensor:
+def spread(x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """A Hadamard rotation of each group of columns, which spreads outliers over their group.
 
-    Applied to both weights and activations, it leaves their product as it was.
+    Applied to both weights and activations, it leaves their product as it was. `rotate` is a faster way
+    to multiply by `hadamard`, if the caller has one.
     """
     if spare := -x.shape[-1] % GROUP:
         x = F.pad(x, (0, spare))
-    return (x.reshape(-1, GROUP) @ _hadamard(x.device, x.dtype)).view(x.shape)
+    groups = x.reshape(-1, GROUP)
+    return (rotate(groups) if rotate else groups @ hadamard(x.device, x.dtype)).view(x.shape)
 
 
 @cache
 @torch.inference_mode(False)
-def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
+def hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < GROUP:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)

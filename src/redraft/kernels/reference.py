@@ -23,10 +23,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on the leading dimensions of each head, pairing halves."""
-    half = cos.shape[-1]
-    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    """RoPE on the leading dimensions of each head, pairing halves. The first half of `sin` is negated."""
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], dim=-1)
+    return torch.addcmul(x * cos, x.roll(width // 2, dims=-1), sin)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -29,12 +29,15 @@ def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.i
 
 
 def reduce_logits(logits: Tensor, sampling: Sampling | None, mask_id: int | None) -> Tensor:
-    """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered."""
+    """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered.
+
+    `logits` is used up.
+    """
     if mask_id is not None:
         logits[:, mask_id] = -torch.inf  # every decoder's termination rests on this
     top_tokens = _argmax(logits)
-    probabilities = logits.softmax(dim=-1)
     tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
+    probabilities = torch.softmax(logits, dim=-1, out=logits)
     confidence, top_confidence = probabilities.gather(-1, torch.stack([tokens, top_tokens], dim=-1)).T
     return torch.stack([tokens, confidence, top_tokens, top_confidence])
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from redraft.devices import return_freed_memory
 from redraft.errors import require
 from redraft.models.config import ModelConfig
 from redraft.models.families import Names
@@ -50,17 +51,28 @@ def load_model(
     # Largest first, so that the largest passing copies are made while memory is still empty.
     for path in sorted(modules, key=lambda path: -modules[path].get_parameter("weight").numel()):
         module = modules.pop(path)
-        module.to(torch.float32 if isinstance(module, RMSNorm | Router) else dtype).to_empty(device=device)
-        for kind, tensor in module.state_dict().items():
-            for piece in pieces[f"{path}.{kind}"]:
-                weights.read_into(tensor[piece.region], piece.name)
-        del tensor
+        return_freed_memory()
+        kept = torch.float32 if isinstance(module, RMSNorm | Router) else dtype
+        filled = {
+            kind: _read(weights, pieces[f"{path}.{kind}"], torch.empty(tensor.shape, dtype=kept, device=device))
+            for kind, tensor in module.state_dict().items()
+        }
+        module.load_state_dict(filled, assign=True)
+        del filled
         model.set_submodule(path, finish(path, module))
         if config.tied and path == "embedding":
             model.head.weight = module.get_parameter("weight")
             model.set_submodule("head", finish("head", model.head))
+    del module
+    return_freed_memory()
     model.frequencies = model.frequencies.to(device)
     return model
+
+
+def _read(weights: Weights, pieces: list[Piece], target: torch.Tensor) -> torch.Tensor:
+    for piece in pieces:
+        weights.read_into(target[piece.region], piece.name)
+    return target
 
 
 def _check_complete(model: Transformer, pieces: dict[str, list[Piece]], weights: Weights) -> None:

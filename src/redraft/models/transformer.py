@@ -113,4 +113,4 @@ def rope_frequencies(config: ModelConfig) -> Tensor:
         turns = frequencies * stretch.original_max_position_embeddings / (2 * math.pi)
         kept = (turns - stretch.low_freq_factor) / (stretch.high_freq_factor - stretch.low_freq_factor)
         frequencies = torch.lerp(frequencies / stretch.factor, frequencies, kept.clamp(0, 1))
-    return frequencies
+    return torch.cat([-frequencies, frequencies])  # the sign that `reference.rotate` wants on the sines

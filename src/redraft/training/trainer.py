@@ -78,6 +78,8 @@ class Trainer:
                 layer.compile(dynamic=True)
 
     def run(self) -> Iterator[Progress]:
+        if self.step >= self.steps:
+            self._save_checkpoint()  # a crash may have come between the last state and its checkpoint
         while self.step < self.steps:
             loss, tokens = self._train_step()
             self.step += 1
@@ -87,7 +89,6 @@ class Trainer:
             yield Progress(
                 self.step, loss, tokens, saving, self.validate() if saving and self.validation else None
             )
-        self._save_checkpoint()
 
     def _train_step(self) -> tuple[float, int]:
         recipe, indices = self.recipe, self.order[self.step]

@@ -111,10 +111,8 @@ def _rotate_and_store(
         scale = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / DIM + eps)
         x *= scale * _either(is_query, q_weight, k_weight, dims, dims < DIM)
         partner *= scale * _either(is_query, q_weight, k_weight, partners, rotates)
-    angle = row * HALF + dims % HALF
-    x = x * tl.load(cos + angle, rotates, 1) + tl.where(dims < HALF, -partner, partner) * tl.load(
-        sin + angle, rotates, 0
-    )
+    angle = row * 2 * HALF + dims
+    x = x * tl.load(cos + angle, rotates, 1) + partner * tl.load(sin + angle, rotates, 0)
 
     tl.store(queries + (row * HEADS + heads) * DIM + dims, x, inside & is_query)
     kept, at = inside & (slot >= 0), (slot * KV_HEADS + heads - HEADS) * DIM + dims
@@ -142,6 +140,6 @@ def rotate_and_store(
     queries = keys.new_empty(len(qkv), all_heads - 2 * kv_heads, dim)
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, 8)](
         qkv, *(norms or (None, None)), *rotation, slots, queries, keys, values, eps,
-        queries.shape[1], kv_heads, dim, rotation[0].shape[-1], 8, triton.next_power_of_2(dim),
+        queries.shape[1], kv_heads, dim, rotation[0].shape[-1] // 2, 8, triton.next_power_of_2(dim),
     )  # fmt: skip
     return queries

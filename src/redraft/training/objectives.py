@@ -51,6 +51,9 @@ def _draw_masks(
     ends, block = np.unique(grid.end(positions), return_inverse=True)
     suffix = positions >= (ends - rng.integers(1, grid.size + 1, len(ends)))[block]
     as_suffix = (rng.random(len(ends)) < recipe.suffix_share) | (grid.size == 1)
+    if recipe.suffix_gaps and grid.size > 1:
+        # Threshold decoding leaves such blocks: a finished start, and a few tokens committed far ahead.
+        suffix &= rng.random(len(positions)) >= (recipe.suffix_gaps * rng.random(len(ends)) ** 2)[block]
     return np.where(as_suffix[block], suffix, scattered)
 
 

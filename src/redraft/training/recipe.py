@@ -37,6 +37,7 @@ class Recipe:
     mask_ratio: tuple[float, ...]
     eos_tokens: int
     suffix_share: float = 0.0
+    suffix_gaps: float = 0.0
     rollout: Literal["argmax", "sample"] = "argmax"
     curriculum: tuple[Stage, ...] = ()
     epochs: float = 2.0
@@ -60,7 +61,7 @@ class Recipe:
         check_types(self)
         check_range(self, "steps batch_size max_length save_every", 1)
         check_range(self, "learning_rate eos_tokens epochs weight_decay warmup clip seed", 0)
-        check_range(self, "suffix_share decay", 0, 1)
+        check_range(self, "suffix_share suffix_gaps decay", 0, 1)
         ratio = self.mask_ratio
         require(
             len(ratio) == 2 and 0 < ratio[0] <= ratio[1] <= 1, "mask_ratio must be [low, high] within (0, 1]"

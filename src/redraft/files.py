@@ -51,7 +51,10 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
+        draft.touch()
+        mode = draft.stat().st_mode
         yield draft
+        draft.chmod(mode)  # safetensors writes files that only their owner can read
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)

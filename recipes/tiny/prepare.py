@@ -87,7 +87,8 @@ def main(folder):
     untrained.mkdir(parents=True, exist_ok=True)
     rows = write_problems(folder / "train.jsonl", "train", 400_000)
     write_problems(folder / "validation.jsonl", "validation", 256)
-    write_problems(folder / "prompts.jsonl", "train", 20_000, seed=1)
+    write_problems(folder / "prompts.jsonl", "train", 8_000, seed=1)
+    write_problems(folder / "rehearsal.jsonl", "train", 24_000, seed=2)
     write_tokenizer(untrained, [text for row in rows[:20_000] for text in row.values()])
     write_weights(untrained)
 

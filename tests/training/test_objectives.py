@@ -88,3 +88,34 @@ def test_a_rollout_replaces_every_mask_by_the_models_argmax_and_nothing_else():
         objectives.roll_out(model, [example], [seed])[0].noisy.tolist() for seed in (1, 1, 2)
     )
     assert first == again != other
+
+
+def test_a_rehearsal_unmasks_the_confident_positions_and_one_more_in_each_block():
+    source, model = trainable("llada")
+    example = noised(source, objective="masked", mask_ratio=[1, 1])
+    logits = golden_llm("llada").logits(example.noisy)
+    logits[:, source.config.mask_id] = -torch.inf
+    confidence = logits.softmax(dim=-1).amax(dim=-1).numpy()
+    expected = example.masked & (confidence < 0.9)
+    for start in range(11, len(expected), 8):
+        expected[start + np.argmax((confidence * expected)[start : start + 8])] = False
+
+    [rehearsed] = objectives.rehearse(model, [example], 0.9)
+    assert (
+        expected.any()
+        and (rehearsed.masked == expected).all()
+        and ((rehearsed.weights > 0) == expected).all()
+    )
+    assert (rehearsed.noisy == np.where(expected, source.config.mask_id, example.clean)).all()
+
+
+def test_suffix_masks_run_to_the_blocks_end_unless_they_have_gaps():
+    source, _ = trainable("sdar")
+
+    def unbroken(**settings):
+        blocks = (
+            noised(source, 8, 120, objective="masked", suffix_share=1, **settings).masked[8:].reshape(-1, 8)
+        )
+        return (np.sort(blocks, axis=1) == blocks).all()
+
+    assert unbroken() and not unbroken(suffix_gaps=1)

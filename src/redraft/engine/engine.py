@@ -36,7 +36,9 @@ class Engine:
             self._stepping = True
             try:
                 batch = self.scheduler.schedule()
-                for (request, span), outcome in zip(batch, self._predict(batch) if batch else [], strict=True):
+                for (request, span), outcome in zip(
+                    batch, self._predict(batch) if batch else [], strict=True
+                ):
                     self._advance(request, span, outcome)
             finally:
                 self._stepping = False

@@ -40,7 +40,8 @@ def _onednn(weight: Tensor, bias: Tensor | None) -> Product:
 
 def _float16(weight: Tensor, bias: Tensor | None) -> Product:
     """FBGEMM: float16 weights, float32 arithmetic."""
-    prepack, linear = torch.ops.quantized.linear_prepack_fp16, torch.ops.quantized.linear_dynamic_fp16.default
+    prepack = torch.ops.quantized.linear_prepack_fp16
+    linear = torch.ops.quantized.linear_dynamic_fp16.default.op  # `.op` skips a slow search of the arguments
     slices = [prepack(weight[rows].float(), None) for rows in row_slices(weight)]
     return lambda x: _joined([linear(x.float(), packed) for packed in slices], bias)
 

@@ -54,7 +54,9 @@ def load_model(
         return_freed_memory()
         kept = torch.float32 if isinstance(module, RMSNorm | Router) else dtype
         filled = {
-            kind: _read(weights, pieces[f"{path}.{kind}"], torch.empty(tensor.shape, dtype=kept, device=device))
+            kind: _read(
+                weights, pieces[f"{path}.{kind}"], torch.empty(tensor.shape, dtype=kept, device=device)
+            )
             for kind, tensor in module.state_dict().items()
         }
         module.load_state_dict(filled, assign=True)

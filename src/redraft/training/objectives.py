@@ -1,6 +1,6 @@
 """What is masked, what is supervised, and the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -63,25 +63,50 @@ def roll_out(model: Transformer, examples: Sequence[Noised], seeds: Sequence[int
 
     They are the argmax, or with `seeds`, one for each example, samples.
     """
-    asking = [example._replace(weights=example.masked.astype(np.float64)) for example in examples]
-    batch = collate(asking, model.config, model.frequencies.device)
-    counts = [int(example.masked.sum()) for example in examples]
-    rolled, states = [], batch.hidden(model)[: sum(counts)].split(counts)
-    for index, (example, hidden) in enumerate(zip(examples, states, strict=True)):
+    rolled = []
+    for index, (example, hidden) in enumerate(zip(examples, _at_masks(model, examples), strict=True)):
         generator = torch.Generator(hidden.device).manual_seed(seeds[index]) if seeds else None
-        guesses = [_predict(model, rows, generator) for rows in hidden.split(_rows_at_once(model))]
+        guesses = [
+            torch.multinomial(each, 1, generator=generator)[:, 0] if generator else each.argmax(dim=-1)
+            for each in _probabilities(model, hidden)
+        ]
         noisy = example.noisy.copy()
         noisy[example.masked] = torch.cat(guesses).cpu().numpy()
         rolled.append(example._replace(noisy=noisy))
     return rolled
 
 
-def _predict(model: Transformer, hidden: Tensor, generator: torch.Generator | None) -> Tensor:
-    logits = model.head(hidden)
-    logits[:, model.config.mask_id] = -torch.inf
-    if generator is None:
-        return logits.argmax(dim=-1)
-    return torch.multinomial(logits.softmax(dim=-1), 1, generator=generator)[:, 0]
+@torch.no_grad()
+def rehearse(model: Transformer, examples: Sequence[Noised], threshold: float) -> list[Noised]:
+    """Unmasks what threshold decoding would commit next, then its fallback, with the true tokens.
+
+    What stays masked is where that decoder hesitates, which random masks seldom single out.
+    """
+    rehearsed = []
+    for example, hidden in zip(examples, _at_masks(model, examples), strict=True):
+        confidence = torch.cat([each.amax(dim=-1) for each in _probabilities(model, hidden)]).cpu().numpy()
+        doubtful = np.flatnonzero(example.masked)[confidence < threshold]
+        doubtful = doubtful[np.argsort(-confidence[confidence < threshold])]
+        _, fallbacks = np.unique(example.grid.end(doubtful), return_index=True)
+        masked = np.isin(np.arange(len(example.clean)), np.delete(doubtful, fallbacks))
+        supervised = masked & (example.weights > 0)
+        noisy, weights = np.where(masked, example.noisy, example.clean), supervised / max(supervised.sum(), 1)
+        rehearsed.append(example._replace(noisy=noisy, masked=masked, weights=weights))
+    return rehearsed
+
+
+def _at_masks(model: Transformer, examples: Sequence[Noised]) -> Sequence[Tensor]:
+    """For each example, the hidden states that predict its masks."""
+    asking = [example._replace(weights=example.masked.astype(np.float64)) for example in examples]
+    counts = [int(example.masked.sum()) for example in examples]
+    return collate(asking, model.config, model.frequencies.device).hidden(model)[: sum(counts)].split(counts)
+
+
+def _probabilities(model: Transformer, hidden: Tensor) -> Iterator[Tensor]:
+    for rows in hidden.split(_rows_at_once(model)):
+        logits = model.head(rows)
+        logits[:, model.config.mask_id] = -torch.inf
+        yield logits.softmax(dim=-1)
 
 
 def loss(model: Transformer, batch: Batch) -> Tensor:

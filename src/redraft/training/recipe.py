@@ -38,6 +38,7 @@ class Recipe:
     eos_tokens: int
     suffix_share: float = 0.0
     suffix_gaps: float = 0.0
+    rehearse: float | None = None
     rollout: Literal["argmax", "sample"] = "argmax"
     curriculum: tuple[Stage, ...] = ()
     epochs: float = 2.0
@@ -61,11 +62,17 @@ class Recipe:
         check_types(self)
         check_range(self, "steps batch_size max_length save_every", 1)
         check_range(self, "learning_rate eos_tokens epochs weight_decay warmup clip seed", 0)
-        check_range(self, "suffix_share suffix_gaps decay", 0, 1)
+        check_range(self, "suffix_share suffix_gaps rehearse decay", 0, 1)
+        require(self.rehearse is None or self.objective == "masked", "rehearse is for the masked objective")
         ratio = self.mask_ratio
         require(
             len(ratio) == 2 and 0 < ratio[0] <= ratio[1] <= 1, "mask_ratio must be [low, high] within (0, 1]"
         )
+
+    @property
+    def copies(self) -> int:
+        """An example's second copy in an epoch is the one that the model's own predictions shape."""
+        return 2 if self.objective == "oput" or self.rehearse is not None else 1
 
     def block_sizes(self, step: int) -> tuple[int, ...]:
         """Empty once the curriculum is over, and the model's own size applies."""

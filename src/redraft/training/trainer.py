@@ -53,10 +53,7 @@ class Trainer:
         self.validation = self._read_examples(recipe.validation_data) if recipe.validation_data else []
         self.data_digest = zlib.crc32(np.concatenate([example.tokens for example in self.examples]).data)
         state = output.load_state(recipe, self.data_digest)
-        # OPUT meets each example twice an epoch: once masked, once with its own predictions.
-        self.order = BatchOrder(
-            self.examples, recipe.batch_size, 1 + (recipe.objective == "oput"), recipe.seed
-        )
+        self.order = BatchOrder(self.examples, recipe.batch_size, recipe.copies, recipe.seed)
         self.steps = recipe.steps or max(math.ceil(recipe.epochs * self.order.per_epoch), 1)
 
         self.device = pick_device(recipe.device)
@@ -110,7 +107,7 @@ class Trainer:
     @torch.no_grad()
     def validate(self) -> float:
         """The objective at the model's own block size, under the same noise every time."""
-        order = BatchOrder(self.validation, self.recipe.batch_size, 1 + (self.recipe.objective == "oput"), 0)
+        order = BatchOrder(self.validation, self.recipe.batch_size, self.recipe.copies, 0)
         batches = (self._noise(self.validation, order[index], 0, ()) for index in range(order.per_epoch))
         return sum(self._loss(noised).item() for noised in batches) / len(order.lengths)
 
@@ -133,15 +130,18 @@ class Trainer:
             # A bidirectional model sees its canvas's length, so it must learn to fill one with end tokens.
             end = example.prompt_length + longest_reply if config.attention == "full" else len(example.tokens)
             noised.append(objectives.noise(example, recipe, grid, end, self.source, rng))
-        if second_copies := np.flatnonzero(indices >= len(examples)).tolist():
-            seeds = (
-                [int(rngs[i].integers(2**63)) for i in second_copies] if recipe.rollout == "sample" else None
-            )
-            with self._autocast():
-                rolled = objectives.roll_out(self.model, [noised[i] for i in second_copies], seeds)
-            for i, example in zip(second_copies, rolled, strict=True):
+        if second := np.flatnonzero(indices >= len(examples)).tolist():
+            shaped = self._on_policy([noised[i] for i in second], [rngs[i] for i in second])
+            for i, example in zip(second, shaped, strict=True):
                 noised[i] = example
         return noised
+
+    def _on_policy(self, noised: list[Noised], rngs: list[np.random.Generator]) -> list[Noised]:
+        with self._autocast():
+            if self.recipe.rehearse is not None:
+                return objectives.rehearse(self.model, noised, self.recipe.rehearse)
+            seeds = [int(rng.integers(2**63)) for rng in rngs] if self.recipe.rollout == "sample" else None
+            return objectives.roll_out(self.model, noised, seeds)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed)

@@ -25,7 +25,7 @@ def serve():
         )
         listener = stack.enter_context(socket.socket(proto=socket.IPPROTO_TCP))
         listener.bind(("127.0.0.1", 0))
-        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread = threading.Thread(target=service.run, args=[server, listener])
         thread.start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)

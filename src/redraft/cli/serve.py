@@ -33,9 +33,10 @@ def serve(
     model_id = (
         source.model if source.model and not Path(source.model).expanduser().is_dir() else llm.checkpoint.name
     )
-    server = uvicorn.Server(
-        uvicorn.Config(Service(llm, model_id, api_key, max_queue).app(), log_level="warning")
-    )
+    service = Service(llm, model_id, api_key, max_queue)
+    server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)  # drains; a second Ctrl-C does not wait
     llm.generate(
         [[0]], max_tokens=1, decoder="vanilla:steps=1", block_size=1
     )  # so that no client waits for set-up
@@ -43,9 +44,7 @@ def serve(
     listener.listen()
     address = f"[{host}]" if ":" in host else host
     print(f"Serving {model_id} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
-    # Uvicorn drains, then raises the signal again. A drained server has ended well.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    server.run([listener])
+    service.run(server, listener)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,11 +1,13 @@
 """The routes."""
 
 import asyncio
+import socket
+import threading
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
@@ -24,6 +26,7 @@ from redraft.server.replies import Reply
 from redraft.server.worker import Call, Worker
 
 MAX_BODY_BYTES = 2**20
+SHORT_BODY_BYTES = 4096
 PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
@@ -35,7 +38,7 @@ class Service:
         self._watchers: set[asyncio.Task[None]] = set()
 
     def app(self) -> FastAPI:
-        app = FastAPI(lifespan=self.lifespan, openapi_url=None)
+        app = FastAPI(openapi_url=None)
         guarded = APIRouter(dependencies=[Depends(self.authorise)])
         guarded.post("/v1/chat/completions")(self.chat_completions)
         guarded.post("/v1/completions")(self.completions)
@@ -51,11 +54,17 @@ class Service:
             app.add_exception_handler(kind, self.refuse)
         return app
 
-    @asynccontextmanager
-    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        self.worker.start()
-        yield
-        self.worker.stop()
+    def run(self, server: uvicorn.Server, listener: socket.socket) -> None:
+        """Decodes on this thread and speaks HTTP on another, until the server has exited and drained."""
+
+        def speak() -> None:
+            try:
+                server.run([listener])
+            finally:
+                self.worker.stop()
+
+        threading.Thread(target=speak, name="http", daemon=True).start()
+        self.worker.run()
 
     async def authorise(self, request: Request) -> None:
         check_access(request.headers, self.api_key)
@@ -99,7 +108,10 @@ class Service:
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         arrival = time.perf_counter()
         self.worker.check_room(1)
-        body, call = await asyncio.to_thread(self._prepare, kind, await _read_body(request))
+        content = await _read_body(request)
+        prepare = partial(self._prepare, kind, content)
+        # A megabyte takes a while to tokenise, but for a short body changing threads costs more.
+        body, call = await asyncio.to_thread(prepare) if len(content) > SHORT_BODY_BYTES else prepare()
         self.worker.submit(call)
         self.metrics.calls.inc()
         reply = Reply(body, self.model_id, self.llm.tokenizer)
@@ -114,7 +126,6 @@ class Service:
         return JSONResponse(await reply.whole(call.updates()))
 
     def _prepare(self, kind: type[Body], content: bytearray) -> tuple[Body, Call]:
-        """Off the event loop, since a megabyte takes a while to tokenise."""
         body = kind.parse(content)
         self._check_model(body.model)
         limit = min(MAX_CHOICES, self.worker.max_queue)

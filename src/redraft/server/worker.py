@@ -1,9 +1,8 @@
-"""Runs the engine on a thread of its own, so that a long forward never holds up the event loop."""
+"""Runs the engine apart from the event loop, so that a long forward never holds that up."""
 
 import asyncio
 import logging
 import queue
-import threading
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -67,19 +66,10 @@ class Worker:
         self.accepted = 0
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive()
-
-    def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._thread.start()
+        self.alive = True
 
     def stop(self) -> None:
         self._orders.put(None)
-        self._thread.join()
 
     def check_room(self, count: int) -> None:
         if self.accepted + count > self.max_queue:
@@ -89,6 +79,7 @@ class Worker:
 
     def submit(self, call: Call) -> None:
         self.check_room(len(call.requests))
+        self._loop = asyncio.get_running_loop()
         self.accepted += len(call.requests)
         self._orders.put(partial(self._add, call))
 
@@ -98,7 +89,15 @@ class Worker:
         call.inbox.put_nowait(ApiError(499, "the client has gone"))
         self._orders.put(partial(self._drop, call))
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """Until `stop`. Call it on the thread that loaded the model: OpenMP gives each thread a team of its
+        own, and with two teams every CPU op waits for a wake-up, which halves a small model's speed."""
+        try:
+            self._serve()
+        finally:
+            self.alive = False
+
+    def _serve(self) -> None:
         while True:
             while not self._listeners or not self._orders.empty():
                 if (order := self._orders.get()) is None:

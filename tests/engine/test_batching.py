@@ -129,7 +129,8 @@ def test_the_block_causal_cache_is_exact_also_with_a_shift(family, grid, decoder
 
 
 def test_a_long_prompt_is_prefilled_in_a_few_forwards(tmp_path):
-    llm = LLM(edited_copy("sdar", tmp_path / "model", {"max_position_embeddings": 8192}), device="cpu")
+    folder = edited_copy("sdar", tmp_path / "model", {"max_position_embeddings": 8192})
+    llm = LLM(folder, device="cpu", prefix_cache=False)  # each prompt begins with the one before
     for length, prefills in ((2047, 0), (2048, 1), (4200, 2)):
         prompt = [index % 100 for index in range(length)]
         [result] = llm.generate([prompt], max_tokens=4, decoder="vanilla:steps=1", ignore_eos=True)

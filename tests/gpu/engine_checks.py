@@ -35,7 +35,7 @@ def passes_its_trial(family, dtype, quantize):
 
 def mixed_batch(family, count):
     """Padded buffers are reused from step to step, graphs replay them, and neither changes a result."""
-    llm, jobs = unpacked_llm(family), mixed_jobs(count)
+    llm, jobs = unpacked_llm(family, prefix_cache=False), mixed_jobs(count)
     model, pool = llm.engine.runner.model, llm.engine.runner.pool
     expected = run(llm, jobs)
     assert type(llm.engine.runner) is Runner

@@ -1,5 +1,6 @@
 """The `redraft` command. Each command imports what it needs when it runs, so `--help` needs no torch."""
 
+import io
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ for command in (generate.generate, chat.chat, serve.serve, distill.distill, trai
 
 def main() -> NoReturn:
     logging.basicConfig(format="redraft: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the answer
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="redraft", standalone_mode=False))
     except BrokenPipeError:

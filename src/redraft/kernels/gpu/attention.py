@@ -95,10 +95,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible
     parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
     block_dim, narrow = max(triton.next_power_of_2(dim), 16), queries.dtype.itemsize == 2
+    block_keys = 16 if not narrow else 64 if splits > 1 else 32  # the most that sm_80 holds in registers
     _attend[len(tiles), kv_heads, splits](
         queries, keys, values, tiles, visible, parts, log_sums, dim**-0.5 * 1.4426950408889634,
         heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
-        triton.next_power_of_2(heads // kv_heads), 64 if narrow else 16, block_dim,
+        triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
         num_warps=4 if narrow else 8, num_stages=2,
     )  # fmt: skip
     if splits > 1:

@@ -128,10 +128,12 @@ def _launch_grouped(
     (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
     width = rows // 2 if pair_weights is None else rows
     out = x.new_empty(positions * top_k, width)
-    block_m = 16 if positions * top_k <= 4 * experts else 64
+    block_m, pipeline = 16, _pipeline(x, weight)
+    if positions * top_k > 4 * experts:
+        block_m, pipeline["num_warps"] = 64, 8  # four warps would spill on sm_80
     _grouped[triton.cdiv(rows, 64), experts](
         x, *parts, routes.counts, routes.pairs, pair_weights, out, positions,
-        width, x.shape[1], top_k, GROUP, 64, block_m, **_pipeline(x, weight),
+        width, x.shape[1], top_k, GROUP, 64, block_m, **pipeline,
     )  # fmt: skip
     return out
 

@@ -131,8 +131,7 @@ class LLM:
         return ids
 
     def request(self, prompt: Prompt, options: Options) -> Request:
-        options = options if options.decoder else replace(options, decoder=self.decoder)
-        return Request(self.encode(prompt, options), options, self.checkpoint)
+        return Request(self.encode(prompt, options), options, self.checkpoint, self.decoder)
 
     def run(self, requests: Iterable[Request]) -> Iterator[tuple[int, Result]]:
         """(index, result) as each finishes. Requests are drawn only as the batch has room for them."""

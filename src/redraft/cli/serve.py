@@ -37,9 +37,8 @@ def serve(
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)  # drains; a second Ctrl-C does not wait
-    llm.generate(
-        [[0]], max_tokens=1, decoder="vanilla:steps=1", block_size=1
-    )  # so that no client waits for set-up
+    # So that no client waits for set-up.
+    llm.generate([[0]], max_tokens=1, decoder="vanilla:steps=1", block_size=1)
 
     listener.listen()
     address = f"[{host}]" if ":" in host else host

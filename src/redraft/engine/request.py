@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redraft.decoding import parse_decoder
+from redraft.decoding import Decoder, parse_decoder
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span, bidirectional_span, block_causal_span
@@ -43,10 +43,12 @@ class Result:
 
 
 class Request:
-    def __init__(self, prompt: Sequence[int], options: Options, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, prompt: Sequence[int], options: Options, checkpoint: Checkpoint, default: Decoder
+    ) -> None:
         self.config = config = checkpoint.config
         self.options = options
-        self.decoder = parse_decoder(options.decoder or checkpoint.default_decoder)
+        self.decoder = parse_decoder(options.decoder or default)
         max_tokens, length, grid, suffix = measure(prompt, options, checkpoint)
         require(
             config.mask_id is not None or not (self.decoder.revises or (options.block_size or 1) > 1),

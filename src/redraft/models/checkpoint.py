@@ -41,7 +41,7 @@ class Checkpoint:
             r"(?<![a-z])dmax[-_](math[-_]|coder[-_])?16b", self.name.lower()
         ):
             return f"spd:threshold={0.65 if 'coder' in self.name.lower() else 0.5}"
-        return f"threshold:threshold={self.family.threshold}"
+        return self.family.safe_decoder
 
 
 def open_checkpoint(model: str | Path, **overrides: Any) -> Checkpoint:

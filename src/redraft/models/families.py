@@ -160,6 +160,11 @@ class Family:
     threshold: float = 0.9  # the authors' setting for threshold decoding
     autoregressive: bool = False
 
+    @property
+    def safe_decoder(self) -> str:
+        """For a model that has not been trained to revise."""
+        return f"threshold:threshold={self.threshold}"
+
     def configure(self, raw: Json, name: str = "") -> ModelConfig:
         for key, supported in ({"hidden_act": "silu", "attention_bias": False} | self.switches).items():
             value = raw.get(key)

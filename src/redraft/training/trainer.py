@@ -43,11 +43,7 @@ class Trainer:
         require(
             source.config.mask_id is not None, f"{source.name} is autoregressive; train a diffusion model"
         )
-        best = (
-            "spd:threshold=0.5"
-            if recipe.objective == "oput"
-            else f"threshold:threshold={source.family.threshold}"
-        )
+        best = "spd:threshold=0.5" if recipe.objective == "oput" else source.family.safe_decoder
         self.decoder = str(parse_decoder(recipe.decoder or best))
         self.examples = self._read_examples(recipe.data)
         self.validation = self._read_examples(recipe.validation_data) if recipe.validation_data else []

@@ -62,6 +62,27 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def is_vacant(folder: Path) -> bool:
+    """Hidden files, such as an interrupted run's drafts, do not count."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a sibling folder to fill, which becomes `path` once it is whole."""
+    empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    require(empty, f"{path} already holds something; choose another output")
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def copy_file(source: Path, target: Path) -> None:
     with replacing(target) as draft:
         shutil.copyfile(source, draft)

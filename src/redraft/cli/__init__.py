@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from redraft.cli import bench, chat, distill, generate, serve, train
+from redraft.cli import bench, chat, convert, distill, generate, serve, train
 from redraft.cli.flags import expand_groups
 from redraft.errors import RedraftError
 
@@ -18,7 +18,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, chat.chat, serve.serve, distill.distill, train.train, bench.bench):
+for command in (
+    generate.generate, chat.chat, serve.serve, convert.convert, distill.distill, train.train, bench.bench,
+):  # fmt: skip
     app.command()(expand_groups(command))
 
 

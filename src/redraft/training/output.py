@@ -35,12 +35,16 @@ FREE_ON_RESUME = (
 )
 
 
+def copy_description(source: Path, target: Path) -> None:
+    for name in DESCRIPTION_FILES:
+        if (source / name).exists():
+            copy_file(source / name, target / name)
+
+
 def save_checkpoint(
     model: Transformer, source: Checkpoint, folder: Path, dtype: torch.dtype, record: dict[str, Any]
 ) -> None:
-    for name in DESCRIPTION_FILES:
-        if (source.folder / name).exists():
-            copy_file(source.folder / name, folder / name)
+    copy_description(source.folder, folder)
     traits = {key: getattr(source.config, key) for key in RECORDED_TRAITS}
     tensors = {
         name: tensor.to(

@@ -1,0 +1,59 @@
+"""Turns an autoregressive model into a block-diffusion one that has yet to be trained."""
+
+from pathlib import Path
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+from redraft.errors import require
+from redraft.files import new_folder, read_json, write_json
+from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, open_checkpoint
+from redraft.models.tokenizer import MASK_NAMES
+from redraft.models.weights import StoredWeights
+from redraft.training.output import copy_description
+
+MASK = MASK_NAMES[0]
+VOCAB_MULTIPLE = 64  # keeps the head's product aligned
+
+
+def convert(model: str, output: Path, block_size: int = 32) -> None:
+    """Adds a mask token and keeps the logit shift.
+
+    In blocks of 1 the result is the model that it was, so that is how it decodes until it has been trained.
+    """
+    require(block_size > 1, f"block_size must be at least 2, not {block_size}")
+    source = open_checkpoint(model)
+    require(source.config.mask_id is None, f"{source.name} is a diffusion model already; go on to train")
+    require((source.folder / "tokenizer.json").exists(), f"{source.name} has no tokenizer.json; save it anew")
+    weights = StoredWeights(source.folder)
+    with new_folder(output) as folder:
+        copy_description(source.folder, folder)
+        mask_id, known = _add_mask(folder), source.config.vocab_size
+        vocab_size = known if mask_id < known else (mask_id // VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE
+
+        tensors = {name: torch.empty(shape, dtype=weights.dtype) for name, shape in weights.shapes.items()}
+        for name, tensor in tensors.items():
+            weights.read_into(tensor, name)
+        for name in tensors.keys() & {f"{source.family.names[part][0]}.weight" for part in ("embedding", "head")}:
+            # The mean row's logit is the mean logit, so a new token never wins.
+            mean = tensors[name][: min(mask_id, known)].float().mean(dim=0).to(weights.dtype)
+            tensors[name] = torch.cat([tensors[name], mean.expand(vocab_size - known, -1)])
+            tensors[name][mask_id] = mean
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+        added = {"mask_token_id": mask_id, "vocab_size": vocab_size}
+        write_json(folder / "config.json", read_json(folder / "config.json") | added)
+        record = {"format_version": RECORD_VERSION, "block_size": 1, "training_block_size": block_size}
+        write_json(folder / RECORD_FILE, record | {"converted_from": source.name})
+
+
+def _add_mask(folder: Path) -> int:
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    settings = read_json(folder / "tokenizer_config.json")
+    declared = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    backend.add_tokens([tokenizers.AddedToken(**token) for _, token in declared])  # their ids are taken
+    backend.add_special_tokens([MASK])
+    backend.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", settings | {"mask_token": MASK})
+    return backend.token_to_id(MASK)

@@ -92,21 +92,26 @@ def attend(dtype, heads, kv_heads, dim, spare_tiles):
     )
 
 
+def routed(logits, bias, slots, *settings):
+    """Hands the logits over as two parts and a skew."""
+    part, skew = randn(2, *logits.shape)
+    parts = torch.stack([part, logits - part - skew], dim=1)
+    return routing.route(parts, skew, bias, slots, slots.new_zeros(logits.shape[1]), *settings)
+
+
 def route(experts, top_k, groups):
     logits, slots = randn(5, experts), ints([0, 1, 2, 3, -1])
     bias = randn(experts) - 2 if groups else None  # negative ranks must still beat dropped groups
     if groups:
-        routes = routing.route(logits, bias, slots, top_k, groups, 2, 2.5)
+        routes = routed(logits, bias, slots, top_k, groups, 2, 2.5)
         weights, chosen = reference.route_sigmoid(logits, bias, top_k, groups, 2, 2.5)
     else:
-        routes = routing.route(logits, None, slots, top_k, 1, 1, 1)
+        routes = routed(logits, None, slots, top_k, 1, 1, 1)
         weights, chosen = reference.route_softmax(logits, top_k)
-    assert routes.experts.tolist() == [*chosen[:4].tolist(), [-1] * top_k]
     assert_near(routes.weights, weights)
     for expert, count in enumerate(routes.counts.tolist()):
-        assert (
-            routes.pairs[expert, :count].tolist() == (chosen[:4].flatten() == expert).nonzero()[:, 0].tolist()
-        )
+        listed = sorted(routes.pairs[expert, :count].tolist())
+        assert listed == (chosen[:4].flatten() == expert).nonzero()[:, 0].tolist()
 
 
 def experts(dtype, mode, positions, count):
@@ -115,22 +120,24 @@ def experts(dtype, mode, positions, count):
     gate_up, down = (quantize(stack, mode) if mode else stack for stack in stacks)
     x, logits = randn(positions, hidden, dtype=dtype), randn(positions, count)
     logits[:, 0] += 5  # more pairs than one tile holds
-    routes = routing.route(logits, None, ints([0] * positions), 2, 1, 1, 1)
+    routes = routed(logits, None, ints([0] * positions), 2, 1, 1, 1)
     pairs = matmul.experts_down(matmul.experts_up(x, gate_up, routes), down, routes)
 
     def linear(stack):
         return lambda rows, expert: F.linear(rows, (stack.dequantize() if mode else stack.float())[expert])
 
-    expected = reference.mix_experts(
-        x.float(), routes.weights, routes.experts.long(), linear(gate_up), linear(down)
-    )
+    chosen = reference.route_softmax(logits, 2)
+    expected = reference.mix_experts(x.float(), *chosen, linear(gate_up), linear(down))
     assert_near(pairs.float().view(positions, 2, -1).sum(dim=1), expected, dtype)
 
 
-def quantized_linear(dtype, mode, rows):
-    x, weight, bias = randn(rows, 192, dtype=dtype), quantize(randn(50, 192), mode), randn(50)
-    expected = F.linear(x.float(), weight.dequantize(), bias)
+def linear(dtype, mode, rows, inner):
+    x, weight, bias = randn(rows, inner, dtype=dtype), randn(50, inner, dtype=dtype), randn(50)
+    weight = quantize(weight, mode) if mode else weight
+    expected = F.linear(x.float(), weight.dequantize() if mode else weight.float(), bias)
     assert_near(matmul.linear(x, weight, bias, torch.float32), expected, dtype)
+    assert_near(matmul.linear(x, weight, bias, in_parts=True).sum(dim=1), expected, dtype)
+    assert_near(matmul.linear(x, weight, bias, gated=True), reference.swiglu(expected), dtype)
 
 
 def reduce_logits(vocab):
@@ -144,9 +151,11 @@ def reduce_logits(vocab):
         range(8),
     )
     settings = sampling.Sampling(*torch.tensor([list(column) for column in columns], device=DEVICE))
-    out = logits.new_zeros(4, 10)
+    out = logits.new_zeros(6, 10)
     reduce.reduce_logits(logits, settings, 7, out[:, 2:])
-    torch.testing.assert_close(out[:, 2:], sampling.reduce_logits(logits, settings, 7), atol=0, rtol=1e-5)
+    expected = sampling.reduce_logits(logits, settings, 7, spread=True)
+    torch.testing.assert_close(out[:4, 2:], expected[:4], atol=0, rtol=1e-5)
+    torch.testing.assert_close(out[4:, 2:], expected[4:], atol=1e-5, rtol=1e-5)
 
 
 def _named(check, *arguments):
@@ -170,7 +179,7 @@ CHECKS = dict(
         *_in_each_dtype(attend, (2, 2, 12, 0), (7, 1, 32, 20), (4, 2, 16, 40)),
         *(_named(route, *case) for case in [(16, 4, 4), (18, 1, 3), (12, 3, 0)]),
         *_in_each_dtype(experts, (None, 20, 10), (None, 70, 3), *((mode, 6, 3) for mode in MODES)),
-        *_in_each_dtype(quantized_linear, *((mode, rows) for mode in MODES for rows in (3, 70))),
+        *_in_each_dtype(linear, *((mode, *size) for mode in [None, *MODES] for size in [(3, 1024), (70, 192)])),
         *(_named(reduce_logits, vocab) for vocab in (144, 9000)),
     ]
 )

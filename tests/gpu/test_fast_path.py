@@ -53,6 +53,6 @@ def test_real_shapes_compile_for_ampere_and_hopper_without_spills():
     for compiler, output in [(compiler, compiler.communicate()[0]) for compiler in compilers]:
         assert compiler.returncode == 0
         kernels = [json.loads(line) for line in output.splitlines()]
-        assert len({kernel["kernel"] for kernel in kernels}) == 12
+        assert len({kernel["kernel"] for kernel in kernels}) == 11
         assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
         assert max(kernel["shared_bytes"] for kernel in kernels) <= 99 * 1024

@@ -26,7 +26,7 @@ class CommitRule(Decoder):
             steps_left -= 1
         while len(masks := canvas.masks_in(block)):
             canvas.final = int(masks[0])
-            tokens, confidence, _, _ = yield Read(block, masks)
+            tokens, confidence, *_ = yield Read(block, masks)
             chosen = or_most_confident(self.select(confidence, steps_left), confidence, canvas)
             canvas.commit(masks[chosen], tokens[chosen], confidence[chosen])
             steps_left -= 1

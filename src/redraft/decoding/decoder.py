@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from redraft.decoding.canvas import Canvas, Floats, Ints
 
 Chosen = NDArray[np.bool_] | Ints  # indexes a prediction's arrays, in ascending order
+UNREAD = np.zeros(0, np.float32)
 
 
 class Read(NamedTuple):
@@ -25,6 +26,9 @@ class Prediction(NamedTuple):
     confidence: Floats
     top_tokens: Ints
     top_confidence: Floats
+    # Only a decoder that `reads_spread` can count on these.
+    entropy: Floats = UNREAD
+    margin: Floats = UNREAD  # the top probability less the second
 
 
 Steps = Generator[Read, Prediction, None]
@@ -34,6 +38,10 @@ Steps = Generator[Read, Prediction, None]
 class Decoder:
     name: ClassVar[str]
     revises: ClassVar[bool] = False  # whether a committed token can change again
+
+    @property
+    def reads_spread(self) -> bool:
+        return False
 
     @property
     def reach(self) -> int:

@@ -35,7 +35,7 @@ class RDD(Decoder):
         window, budget, factor = block, self.rollbacks, self.factor
         yield from self.anchor(canvas, window)
         while len(masks := canvas.masks_in(window)):
-            tokens, confidence, _, _ = yield Read(window, masks)
+            tokens, confidence, *_ = yield Read(window, masks)
             passed = confidence >= 1 - factor / (len(masks) + 1)
 
             if not passed.any() and budget > 0 and window.start > canvas.prompt_length:

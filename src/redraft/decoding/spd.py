@@ -31,7 +31,7 @@ class SPD(Decoder):
         active = canvas.masks_in(block)
         promoted = np.zeros(len(active), bool)
         for _ in range(canvas.grid.size):
-            tokens, confidence, top_tokens, top_confidence = yield Read(block, active)
+            tokens, confidence, top_tokens, top_confidence, *_ = yield Read(block, active)
 
             confident = self.accept is not None and top_confidence.min() >= self.accept
             consistent = self.consistency and promoted.all() and (tokens == canvas.tokens[active]).all()

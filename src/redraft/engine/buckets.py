@@ -58,7 +58,8 @@ class StepBuffers:
         )
         self.beliefs, self.tiles = beliefs.view(torch.float32), tiles.view(-1, 3)
         self.sampling = Sampling(*sampling.view(torch.float32).view(4, -1))
-        self.reduced = torch.zeros(4, rows, device=device)
+        self.reduced = torch.zeros(6, rows, device=device)
+        self._returned = torch.zeros(6, rows, pin_memory=pinned)
 
     def load(self, step: PackedStep, tiles: list[Tile]) -> None:
         tokens, beliefs, positions, slots, visible, rows, sampling, tile_table = self._host
@@ -71,8 +72,15 @@ class StepBuffers:
         tile_table.reshape(-1, 3)[: len(tiles)] = tiles
         if step.sampling is not None:
             sampling.view(np.float32).reshape(4, -1)[:, :scored] = step.sampling
+
+    def send(self) -> None:
         self._inputs.copy_(self._staged, non_blocking=True)
+
+    def fetch(self) -> None:
+        self._returned.copy_(self.reduced, non_blocking=True)
 
     def read(self, rows: int) -> Floats:
         """The step's one wait for the device."""
-        return self.reduced.cpu().numpy()[:, :rows].copy()
+        if self.reduced.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        return self._returned.numpy()[:, :rows].copy()

@@ -13,12 +13,15 @@ from redraft.engine.kv import KVPool
 from redraft.engine.packing import PackedStep
 from redraft.engine.runner import Runner
 from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing
-from redraft.kernels.quantization import Quantized
+from redraft.kernels.quantization import Quantized, hadamard, spread
 from redraft.kernels.sampling import Sampling
+from redraft.models.layers import Head, Linear
 from redraft.models.quantized import QuantizedLinear
 from redraft.models.transformer import MLP, Layer, MoE, Rotation, SelfAttention, Transformer
 
 LARGEST_GRAPH = 2048  # positions; beyond, launches are a small share of the step
+FEW_POSITIONS = 64  # beyond, cuBLAS is faster on unquantised weights
+SIDE = True
 
 
 class FusedRunner(Runner):
@@ -56,7 +59,12 @@ class FusedRunner(Runner):
 
     def _capture(self, buffers: StepBuffers) -> Callable[[], object]:
         """Running a step twice is harmless: it writes the same keys and values again."""
-        launch = partial(self.forward, buffers)
+
+        def launch() -> None:
+            buffers.send()
+            self.forward(buffers)
+            buffers.fetch()
+
         if self.graph_memory is None or len(buffers.tokens) > LARGEST_GRAPH:
             return launch
         launch()  # compiles the kernels, which cannot happen during a capture
@@ -75,16 +83,17 @@ class FusedRunner(Runner):
         model, config = self.model, self.model.config
         add_norm = partial(pointwise.add_norm, eps=config.norm_eps, dtype=self.dtype)
         rotation = model.rotation(step.positions)
+        counts = step.slots.new_zeros(config.layers, config.moe.experts if config.moe else 0)
         x = pointwise.embed(model.embedding.weight, step.tokens, step.beliefs, config.mask_id or 0)
         update = routed = None
-        for layer, (keys, values) in zip(model.layers, self.pool.layers, strict=True):
+        for layer, (keys, values), own_counts in zip(model.layers, self.pool.layers, counts, strict=True):
             assert isinstance(layer, Layer)
             normed = add_norm(x, update, routed, layer.attention_norm.weight)
             update = self._attend(layer.attention, normed, rotation, step, keys, values)
             if isinstance(layer.mlp, MoE):
                 exact = torch.empty_like(x)  # for the router
                 normed = add_norm(x, update, None, layer.mlp_norm.weight, out_float32=exact)
-                update, routed = _moe(layer.mlp, normed, exact, step)
+                update, routed = self._moe(layer.mlp, normed, exact, step, own_counts)
             else:
                 update, routed = _mlp(layer.mlp, add_norm(x, update, None, layer.mlp_norm.weight)), None
         hidden = add_norm(x, update, routed, model.norm.weight).index_select(0, step.rows)
@@ -108,34 +117,50 @@ class FusedRunner(Runner):
         norms = [*module.q_norm.parameters(), *module.k_norm.parameters()]
         qkv = _linear(module.qkv, x)
         queries = pointwise.rotate_and_store(qkv, norms, config.norm_eps, rotation, step.slots, keys, values)
-        return _linear(
-            module.out, attention.attend(queries, keys, values, step.tiles, step.visible).flatten(1)
+        mixed = attention.attend(queries, keys, values, step.tiles, step.visible)
+        return _linear(module.out, mixed.flatten(1), in_parts=True)
+
+    def _moe(
+        self, module: MoE, x: Tensor, exact: Tensor, step: StepBuffers, counts: Tensor
+    ) -> tuple[Tensor | None, Tensor]:
+        """The shared expert's output, and each routed pair's."""
+        router, moe = module.router, module.router.config
+        side = self._side_stream if SIDE and module.shared is not None and x.is_cuda else None
+        if side:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side) if side else nullcontext():
+            shared = None if module.shared is None else _mlp(module.shared, x)
+        bias = router.expert_bias if moe.scoring == "sigmoid" else None
+        few = len(x) <= FEW_POSITIONS
+        logits = matmul.linear(exact, router.weight, in_parts=True) if few else (exact @ router.weight.T)[:, None]
+        routes = routing.route(
+            logits, router.skew(len(x)), bias, step.slots, counts, moe.top_k, moe.groups, moe.top_groups, moe.scale
         )
+        inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
+        routed = matmul.experts_down(*_operands(module.experts_down, inner), routes)
+        if side:
+            torch.cuda.current_stream().wait_stream(side)
+        return shared, routed
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
 
 def _mlp(module: MLP, x: Tensor) -> Tensor:
-    return _linear(module.down, pointwise.swiglu(_linear(module.gate_up, x)))
+    return _linear(module.down, _linear(module.gate_up, x, gated=True), in_parts=True)
 
 
-def _moe(module: MoE, x: Tensor, exact: Tensor, step: StepBuffers) -> tuple[Tensor | None, Tensor]:
-    """The shared expert's output, and each routed pair's."""
-    router, moe = module.router, module.router.config
-    bias = router.expert_bias if moe.scoring == "sigmoid" else None
-    routes = routing.route(
-        router.logits(exact), bias, step.slots, moe.top_k, moe.groups, moe.top_groups, moe.scale
-    )
-    inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
-    routed = matmul.experts_down(*_operands(module.experts_down, inner), routes)
-    return None if module.shared is None else _mlp(module.shared, x), routed
-
-
-def _linear(module: nn.Module, x: Tensor) -> Tensor:
-    if isinstance(module, QuantizedLinear):
-        return matmul.linear(module.prepare(x), module.quantized, module.bias, module.output_dtype)
-    return module(x)  # cuBLAS
+def _linear(module: nn.Module, x: Tensor, gated: bool = False, in_parts: bool = False) -> Tensor:
+    if not isinstance(module, QuantizedLinear) and len(x) > FEW_POSITIONS:
+        return pointwise.swiglu(module(x)) if gated else module(x)  # cuBLAS
+    assert isinstance(module, Linear | QuantizedLinear)
+    dtype = torch.float32 if isinstance(module, Head) else getattr(module, "output_dtype", None)
+    return matmul.linear(*_operands(module, x), module.bias, dtype, gated=gated, in_parts=in_parts)
 
 
 def _operands(module: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | Quantized]:
-    if isinstance(module, QuantizedLinear):
-        return module.prepare(x), module.quantized
-    return x, module.get_parameter("weight")
+    if not isinstance(module, QuantizedLinear):
+        return x, module.get_parameter("weight")
+    rotate = partial(matmul.linear, weight=hadamard(x.device, x.dtype))
+    return spread(x, rotate) if module.spreads else x, module.quantized

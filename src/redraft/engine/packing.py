@@ -22,6 +22,7 @@ class PackedStep(NamedTuple):
     # For each scored row:
     rows: Ints
     sampling: Floats | None = None  # the rows of `Sampling`; None if every request is greedy
+    spread: bool = False  # whether any decoder reads entropy or margin
 
 
 def pack(canvases: Sequence[Canvas], spans: Sequence[Span], bases: Sequence[int]) -> PackedStep:
@@ -38,7 +39,7 @@ def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:
     requests, spans = zip(*batch, strict=True)
     step = pack(
         [request.canvas for request in requests], spans, [request.slots.start for request in requests]
-    )
+    )._replace(spread=any(request.decoder.reads_spread for request in requests))
     if not any(request.options.temperature for request in requests):
         return step
     return step._replace(sampling=np.hstack([_sampling(request, len(span.rows)) for request, span in batch]))

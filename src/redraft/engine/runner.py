@@ -27,14 +27,15 @@ class Runner:
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
         reduced = self.run(pack_requests(batch))
-        tokens, top_tokens = reduced[::2].astype(np.int64)
+        columns = [*reduced]
+        columns[0], columns[2] = reduced[:4:2].astype(np.int64)
         bounds = pairwise(accumulate((len(span.rows) for _, span in batch), initial=0))
-        return [Prediction(tokens[a:b], reduced[1, a:b], top_tokens[a:b], reduced[3, a:b]) for a, b in bounds]
+        return [Prediction(*(column[start:stop] for column in columns)) for start, stop in bounds]
 
     @torch.inference_mode()
     def run(self, step: PackedStep) -> Floats:
-        """[4, rows]: the columns of a `Prediction`."""
-        return self.reduce(self.hidden(step), step.sampling)
+        """The columns of a `Prediction`."""
+        return self.reduce(self.hidden(step), step.sampling, step.spread)
 
     def hidden(self, step: PackedStep) -> Tensor:
         """The final hidden states of the scored rows."""
@@ -45,12 +46,12 @@ class Runner:
         beliefs = self._to_device(step.beliefs) if (step.beliefs % 1).any() else None
         return self.model(tokens, beliefs, positions, self.pool.attends(step.spans, step.bases, slots), rows)
 
-    def reduce(self, hidden: Tensor, sampling: Floats | None) -> Floats:
-        reduced = torch.empty(4, len(hidden), device=self.device)
+    def reduce(self, hidden: Tensor, sampling: Floats | None, spread: bool) -> Floats:
+        reduced = torch.empty(6 if spread else 4, len(hidden), device=self.device)
         for rows in self.row_chunks(len(hidden)):
             settings = None if sampling is None else Sampling(*self._to_device(sampling[:, rows]))
             reduced[:, rows] = reduce_logits(
-                self.model.head(hidden[rows]), settings, self.model.config.mask_id
+                self.model.head(hidden[rows]), settings, self.model.config.mask_id, spread
             )
         return reduced.cpu().numpy()
 

@@ -33,16 +33,16 @@ def _tried(reference: Runner) -> Runner:
     fused, step = FusedRunner(reference.model, reference.pool), _trial_step(reference)
     reduced = fused.run(step)
     with fused.on_device():
-        hidden = fused.forward(fused.stage(step))[: len(step.rows)].float()
+        hidden = fused.forward(fused.stage(step))[: len(step.rows)].float()  # on the inputs just sent
     expected = reference.hidden(step)
 
     error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75).item()
     if not error <= TOLERANCE[fused.dtype]:
         raise ArithmeticError(f"hidden states differ by {error:.2%}")
     # From the same hidden states, a near tie may still fall the other way.
-    expected_reduced = reference.reduce(hidden, step.sampling)
-    agreeing = np.isclose(reduced[1::2], expected_reduced[1::2], rtol=0.1) & (
-        reduced[::2] == expected_reduced[::2]
+    expected_reduced = reference.reduce(hidden, step.sampling, spread=False)
+    agreeing = np.isclose(reduced[1:4:2], expected_reduced[1::2], rtol=0.1) & (
+        reduced[:4:2] == expected_reduced[::2]
     )
     if agreeing.mean() < 0.75:
         raise ArithmeticError(f"only {agreeing.mean():.0%} of predictions agree")

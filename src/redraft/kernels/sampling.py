@@ -28,10 +28,10 @@ def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.i
     return (state % NOISE_OFFSETS).astype(np.int64)
 
 
-def reduce_logits(logits: Tensor, sampling: Sampling | None, mask_id: int | None) -> Tensor:
+def reduce_logits(logits: Tensor, sampling: Sampling | None, mask_id: int | None, spread: bool = False) -> Tensor:
     """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered.
 
-    `logits` is used up.
+    `spread` adds two more: the entropy, and the top probability less the second. `logits` is used up.
     """
     if mask_id is not None:
         logits[:, mask_id] = -torch.inf  # every decoder's termination rests on this
@@ -39,7 +39,11 @@ def reduce_logits(logits: Tensor, sampling: Sampling | None, mask_id: int | None
     tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
     probabilities = torch.softmax(logits, dim=-1, out=logits)
     confidence, top_confidence = probabilities.gather(-1, torch.stack([tokens, top_tokens], dim=-1)).T
-    return torch.stack([tokens, confidence, top_tokens, top_confidence])
+    columns = [tokens, confidence, top_tokens, top_confidence]
+    if spread:
+        entropy = torch.special.entr(probabilities).sum(dim=-1)
+        columns += [entropy, top_confidence - probabilities.scatter_(-1, top_tokens[:, None], 0).amax(dim=-1)]
+    return torch.stack(columns)
 
 
 def _sample(logits: Tensor, top_tokens: Tensor, sampling: Sampling) -> Tensor:

@@ -78,9 +78,13 @@ class Router(nn.Module):
         if config.scoring == "sigmoid":
             self.register_buffer("expert_bias", torch.empty(config.experts))
 
+    def skew(self, positions: int) -> Tensor | None:
+        """What is added to the logits, which is nothing unless the weights are random."""
+        return None
+
     def logits(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False) if self.weight.requires_grad else nullcontext():
-            return F.linear(x, self.weight)
+            return F.linear(x, self.weight, self.skew(len(x)))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.choose(self.logits(x))

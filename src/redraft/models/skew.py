@@ -22,6 +22,7 @@ class SkewedRouter(Router):
     def __init__(self, router: Router, name: str) -> None:
         super().__init__(router.weight.shape[1], router.config)
         self.load_state_dict(router.state_dict(), assign=True)
+        self.weight.data *= 1e-4  # the product is still paid for, but decides nothing
         generator, experts = torch.Generator().manual_seed(zlib.crc32(name.encode())), self.config.experts
         shared = torch.randn(BLOCKS, 1, experts, generator=generator).to(self.weight.device)
         own = torch.randn(BLOCKS, BLOCK, experts, generator=generator).to(self.weight.device)
@@ -32,10 +33,6 @@ class SkewedRouter(Router):
             low, high = (skew, high) if touched > TOUCHED_SHARE * experts else (low, skew)
         self.table = torch.lerp(own, shared, high).flatten(0, 1)
 
-    def logits(self, x: Tensor) -> Tensor:
-        table = (
-            self.table if len(x) <= len(self.table) else self.table.repeat(len(x) // len(self.table) + 1, 1)
-        )
-        return torch.addmm(
-            table[: len(x)], x, self.weight.T, alpha=1e-4
-        )  # the real product is still paid for
+    def skew(self, positions: int) -> Tensor:
+        repeats = -(-positions // len(self.table))
+        return (self.table if repeats <= 1 else self.table.repeat(repeats, 1))[:positions]

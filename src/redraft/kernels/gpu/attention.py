@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from redraft.kernels.gpu.chain import chained, is_hopper_or_later, wait_turn
+
 TILE_ROWS = 64
 ENOUGH_PROGRAMS = 256
 
@@ -22,9 +24,11 @@ def _attend(
     queries, keys, values, tiles, visible, out, log_sums, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
     POSITIONS: tl.constexpr, SHARING: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count, base = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2).to(tl.int64)
+    wait_turn(CHAINED)  # the tiles were copied in before the step's first kernel
     if count == 0:
         return
     lanes, dims = tl.arange(0, POSITIONS * SHARING), tl.arange(0, BLOCK_DIM)
@@ -64,17 +68,13 @@ def _attend(
 
 @triton.jit
 def _merge(
-    parts,
-    log_sums,
-    visible,
-    out,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-):
+    parts, log_sums, visible, out,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
     head = tl.program_id(0)
-    if tl.load(visible + head // HEADS) == 0:
+    padding = tl.load(visible + head // HEADS) == 0
+    wait_turn(CHAINED)
+    if padding:
         return
     splits, dims = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_DIM)
     log_sum = tl.load(log_sums + splits)
@@ -89,19 +89,28 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible
     Padding has no tile and a visible length of 0. Its output is left unwritten.
     """
     (rows, heads, dim), kv_heads = queries.shape, keys.shape[1]
-    wanted = ENOUGH_PROGRAMS // (len(tiles) * kv_heads)
-    splits = 16 if wanted >= 16 else 4 if wanted >= 4 else 1
+    splits, block_keys, warps, stages = _plan(len(tiles) * kv_heads, queries)
     out = torch.empty_like(queries)
     parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
-    block_dim, narrow = max(triton.next_power_of_2(dim), 16), queries.dtype.itemsize == 2
-    block_keys = 16 if not narrow else 64 if splits > 1 else 32  # the most that sm_80 holds in registers
+    block_dim, chain = max(triton.next_power_of_2(dim), 16), chained(out.device)
     _attend[len(tiles), kv_heads, splits](
         queries, keys, values, tiles, visible, parts, log_sums, dim**-0.5 * 1.4426950408889634,
         heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
         triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
-        num_warps=4 if narrow else 8, num_stages=2,
+        num_warps=warps, num_stages=stages, **chain,
     )  # fmt: skip
     if splits > 1:
-        _merge[(rows * heads,)](parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2)
+        _merge[(rows * heads,)](parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2, **chain)
     return out
+
+
+def _plan(programs: int, queries: Tensor) -> tuple[int, int, int, int]:
+    """(splits, keys at once, warps, stages)"""
+    wanted = ENOUGH_PROGRAMS // programs
+    splits = 16 if wanted >= 16 else 4 if wanted >= 4 else 1
+    if queries.dtype == torch.float32:
+        return splits, 16, 8, 2
+    if is_hopper_or_later(queries.device):
+        return splits, 64, 4, 2
+    return splits, 64 if splits > 1 else 32, 4, 2  # the most that sm_80 holds in registers

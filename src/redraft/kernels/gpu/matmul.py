@@ -1,146 +1,148 @@
-"""Matrix products that cuBLAS does not offer: on quantised weights, and grouped by expert.
+"""Matrix products that cuBLAS does not offer: for a few positions, quantised, or grouped by expert."""
 
-The weights are the left operand, so that a step's few positions take the tensor cores' short side.
-"""
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from redraft.kernels.gpu.chain import chained, is_hopper_or_later, prefetch, wait_turn
+from redraft.kernels.gpu.product import product
 from redraft.kernels.gpu.routing import Routes
-from redraft.kernels.quantization import GROUP, Quantized
+from redraft.kernels.gpu.tiling import Tiling, grouped_tiling, linear_tiling
+from redraft.kernels.quantization import Quantized
+
+Weight = Tensor | Quantized
 
 
 @triton.jit
-def _product(
-    x, x_rows, live, codes, scales, offsets, w_rows,
-    K: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """[BLOCK_N, BLOCK_M]: the weights' `w_rows` times `x_rows` of x."""
-    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    dtype: tl.constexpr = x.dtype.element_ty
-    x += x_rows[None, :] * K
-    for start in range(0, K, BLOCK_K):
-        if offsets is None:
-            inner = start + tl.arange(0, BLOCK_K)
-            w = tl.load(codes + w_rows[:, None] * K + inner[None, :], (inner < K)[None, :], 0.0)
-            xs = tl.load(x + inner[:, None], (inner < K)[:, None] & live[None, :], 0)
-            total = tl.dot(w.to(dtype), xs, total, input_precision="ieee")
-        else:
-            octets = start // 2 + tl.arange(0, BLOCK_K // 2)
-            groups = start // GROUP + tl.arange(0, BLOCK_K // GROUP)
-            packed = tl.load(
-                codes + w_rows[:, None] * (K // 2) + octets[None, :], (octets < K // 2)[None, :], 0
-            )
-            packed = tl.reshape(packed, [BLOCK_N, BLOCK_K // GROUP, GROUP // 2])
-            at, inside = w_rows[:, None] * (K // GROUP) + groups[None, :], (groups < K // GROUP)[None, :]
-            scale = tl.load(scales + at, inside, 0).to(tl.float32)[:, :, None]
-            offset = tl.load(offsets + at, inside, 0).to(tl.float32)[:, :, None]
-            for half in tl.static_range(2):
-                # As the low bits of 2**23: converting integers is slower than reading them from memory.
-                bits = ((packed >> (4 * half)) & 15).to(tl.int32) | 0x4B000000
-                w = ((bits.to(tl.float32, bitcast=True) - 8388608.0) * scale + offset).to(dtype)
-                inner = (octets // (GROUP // 2) * 2 + half) * (GROUP // 2) + octets % (GROUP // 2)
-                xs = tl.load(x + inner[:, None], (octets < K // 2)[:, None] & live[None, :], 0)
-                total = tl.dot(tl.reshape(w, [BLOCK_N, BLOCK_K // 2]), xs, total, input_precision="ieee")
-    if offsets is None and scales is not None:
-        total *= tl.load(scales + w_rows)[:, None]
-    return total
+def _tile(index, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr):
+    """A tile's rows of the weights and columns of the output. Gate and up rows alternate."""
+    lanes = index * BLOCK_N + tl.arange(0, BLOCK_N)
+    if GATED:
+        return (lanes % 2 * N + lanes // 2 % N).to(tl.int64), index * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+    else:
+        return (lanes % N).to(tl.int64), lanes
+
+
+@triton.jit
+def _swiglu_of_pairs(total):
+    gate, up = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
     x, codes, scales, offsets, bias, out, rows,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, PREFETCH: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     x_rows = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    live, w_rows = x_rows < rows, columns % N
-    total = _product(
-        x, x_rows, live, codes, scales, offsets, w_rows.to(tl.int64), K, GROUP, BLOCK_N, BLOCK_M, BLOCK_K
-    )
+    w_rows, columns = _tile(tl.program_id(1), N, BLOCK_N, GATED)
+    live, first = x_rows < rows, tl.program_id(2) * (K // SPLITS)
+    if PREFETCH:
+        prefetch(codes + (w_rows * K + first) // (1 if offsets is None else 2), PREFETCH)
+    wait_turn(CHAINED)
+    total = tl.trans(product(x, x_rows, live, codes, scales, offsets, w_rows, first, K, K // SPLITS, BLOCK_K))
     if bias is not None:
-        total += tl.load(bias + w_rows).to(tl.float32)[:, None]
-    tl.store(out + x_rows[None, :] * N + columns[:, None], total, live[None, :] & (columns < N)[:, None])
+        total += tl.load(bias + w_rows).to(tl.float32)[None, :] / SPLITS
+    result = _swiglu_of_pairs(total) if GATED else total
+    at = (x_rows[:, None] * SPLITS + tl.program_id(2)) * N + columns[None, :]
+    tl.store(out + at, result, live[:, None] & (columns < N)[None, :])
 
 
-def linear(x: Tensor, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`F.linear` on `weight.dequantize()`."""
-    (rows, inner), width = x.shape, len(weight.codes)
-    out = x.new_empty(rows, width, dtype=dtype)
-    block_m = 32 if rows <= 32 else 64
-    # Narrow tiles, where wide ones would leave most of the card without work.
-    block_n = 64 if triton.cdiv(rows, block_m) * width >= 64 * 128 else 32
-    _linear[triton.cdiv(rows, block_m), triton.cdiv(width, block_n)](
-        x, *weight, bias, out, rows, width, inner, GROUP, block_n, block_m, **_pipeline(x, weight)
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    gated: bool = False,
+    in_parts: bool = False,
+) -> Tensor:
+    """`F.linear` on the dequantised weights, followed if `gated` by `reference.swiglu`.
+
+    `in_parts` gives [rows, parts, width] for the caller to sum, which shares a small product out wider.
+    """
+    parts, (rows, inner) = _parts(weight), x.shape
+    tiling = linear_tiling(rows, len(parts[0]), inner, _bits(x, weight), in_parts, is_hopper_or_later(x.device))
+    splits = math.gcd(tiling.splits, inner // tiling.block_k) if inner % tiling.block_k == 0 else 1
+    width = len(parts[0]) // (2 if gated else 1)
+    out = x.new_empty(rows, splits, width, dtype=torch.float32 if in_parts else dtype)
+    _linear[triton.cdiv(rows, tiling.block_m), triton.cdiv(len(parts[0]), tiling.block_n), splits](
+        x, *parts, bias, out, rows, width, inner, gated, splits, **_launch(tiling, parts[0], splits)
     )
-    return out
+    return out if in_parts else out[:, 0]
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def _grouped(
     x, codes, scales, offsets, counts, pairs, pair_weights, out, capacity,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, PREFETCH: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One tile of one expert, for all of its pairs. An expert without pairs reads nothing."""
-    expert, lanes = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    expert = tl.program_id(1)
     gated: tl.constexpr = pair_weights is None
-    if gated:
-        # Gate and up rows alternate, so one pass over x gives both.
-        w_rows = (expert.to(tl.int64) * 2 + lanes % 2) * N + lanes // 2 % N
-        columns = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-    else:
-        w_rows, columns = expert.to(tl.int64) * N + lanes % N, lanes
+    w_rows, columns = _tile(tl.program_id(0), N, BLOCK_N, gated)
+    w_rows += expert * (2 * N if gated else N)
+    wait_turn(CHAINED)
     count = tl.load(counts + expert)
+    if PREFETCH:  # noqa: SIM102 (the outer test is the compiler's)
+        if count > 0:
+            prefetch(codes + w_rows * (K if offsets is None else K // 2), PREFETCH)
     for start in range(0, count, BLOCK_M):
         places = start + tl.arange(0, BLOCK_M)
         live = places < count
         mine = tl.load(pairs + expert * capacity + places, live, 0).to(tl.int64)
         x_rows = mine // TOP_K if gated else mine
-        total = tl.trans(
-            _product(x, x_rows, live, codes, scales, offsets, w_rows, K, GROUP, BLOCK_N, BLOCK_M, BLOCK_K)
-        )
-        if gated:
-            gate, up = tl.split(tl.reshape(total, [BLOCK_M, BLOCK_N // 2, 2]))
-            result = gate * tl.sigmoid(gate) * up
-        else:
-            result = total * tl.load(pair_weights + mine, live, 0)[:, None]
+        total = tl.trans(product(x, x_rows, live, codes, scales, offsets, w_rows, 0, K, K, BLOCK_K))
+        result = _swiglu_of_pairs(total) if gated else total * tl.load(pair_weights + mine, live, 0)[:, None]
         tl.store(out + mine[:, None] * N + columns[None, :], result, live[:, None] & (columns < N)[None, :])
 
 
-def experts_up(x: Tensor, weight: Tensor | Quantized, routes: Routes) -> Tensor:
+def experts_up(x: Tensor, weight: Weight, routes: Routes) -> Tensor:
     """The first half of `reference.mix_experts`: each pair's SwiGLU activations."""
     return _launch_grouped(x, weight, routes, None)
 
 
-def experts_down(x: Tensor, weight: Tensor | Quantized, routes: Routes) -> Tensor:
+def experts_down(x: Tensor, weight: Weight, routes: Routes) -> Tensor:
     """The second half: each pair's weighted output. `add_norm` sums them."""
     return _launch_grouped(x, weight, routes, routes.weights)
 
 
-def _launch_grouped(
-    x: Tensor, weight: Tensor | Quantized, routes: Routes, pair_weights: Tensor | None
-) -> Tensor:
-    parts = weight if isinstance(weight, Quantized) else (weight, None, None)
+def _launch_grouped(x: Tensor, weight: Weight, routes: Routes, pair_weights: Tensor | None) -> Tensor:
+    parts = _parts(weight)
     (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
-    width = rows // 2 if pair_weights is None else rows
+    width, inner = rows // 2 if pair_weights is None else rows, x.shape[1]
     out = x.new_empty(positions * top_k, width)
-    block_m, pipeline = 16, _pipeline(x, weight)
-    if positions * top_k > 4 * experts:
-        block_m, pipeline["num_warps"] = 64, 8  # four warps would spill on sm_80
-    _grouped[triton.cdiv(rows, 64), experts](
-        x, *parts, routes.counts, routes.pairs, pair_weights, out, positions,
-        width, x.shape[1], top_k, GROUP, 64, block_m, **pipeline,
+    tiling = grouped_tiling(positions * top_k / experts, inner, _bits(x, weight), is_hopper_or_later(x.device))
+    _grouped[triton.cdiv(rows, tiling.block_n), experts](
+        x, *parts, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,
+        **_launch(tiling, parts[0]),
     )  # fmt: skip
     return out
 
 
-def _pipeline(x: Tensor, weight: Tensor | Quantized) -> dict[str, int]:
-    """Deep enough to keep memory busy, within the 99 KB of shared memory that consumer cards have."""
-    if x.dtype == torch.float32:
-        int4 = isinstance(weight, Quantized) and weight.offsets is not None
-        return {"BLOCK_K": GROUP if int4 else 32, "num_warps": 8, "num_stages": 2}
-    return {"BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
+def _parts(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return weight if isinstance(weight, Quantized) else (weight, None, None)
+
+
+def _bits(x: Tensor, weight: Weight) -> int:
+    """Of a weight, unless float32 activations rule out the tensor cores."""
+    if x.dtype == torch.float32 or not isinstance(weight, Quantized):
+        return 8 * x.dtype.itemsize
+    return 8 if weight.offsets is None else 4
+
+
+def _launch(tiling: Tiling, codes: Tensor, splits: int = 1) -> dict[str, int]:
+    lines = min(tiling.prefetch, codes.shape[-1] * codes.dtype.itemsize // splits) // 128
+    return chained(codes.device) | {
+        "PREFETCH": 64 << lines.bit_length() if lines and is_hopper_or_later(codes.device) else 0,
+        "BLOCK_N": tiling.block_n,
+        "BLOCK_M": tiling.block_m,
+        "BLOCK_K": tiling.block_k,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from redraft.kernels.gpu.chain import chained, wait_turn
+
 
 @triton.jit(do_not_specialize=["mask_id"])
 def _embed(table, tokens, beliefs, out, mask_id, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
@@ -36,18 +38,20 @@ def embed(table: Tensor, tokens: Tensor, beliefs: Tensor, mask_id: int) -> Tenso
 @triton.jit
 def _add_norm(
     residual, update, routed, weight, out, out_float32, eps,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, row * WIDTH + columns
+    gain = tl.load(weight + columns, inside, 0)
+    wait_turn(CHAINED)
     x = tl.load(residual + at, inside, 0)
-    if update is not None:
-        x += tl.load(update + at, inside, 0).to(tl.float32)
+    for part in tl.static_range(PARTS):
+        x += tl.load(update + (row * PARTS + part) * WIDTH + columns, inside, 0).to(tl.float32)
     for choice in tl.static_range(TOP_K):
         x += tl.load(routed + (row * TOP_K + choice) * WIDTH + columns, inside, 0).to(tl.float32)
     tl.store(residual + at, x, inside)
-    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside, 0)
+    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
     tl.store(out + at, normed, inside)
     if out_float32 is not None:
         tl.store(out_float32 + at, normed, inside)
@@ -62,14 +66,14 @@ def add_norm(
     dtype: torch.dtype,
     out_float32: Tensor | None = None,
 ) -> Tensor:
-    """Adds `update` and each row's top-k `routed` rows to `residual` in place, then `reference.rms_norm`."""
+    """Adds each row's parts of `update` and `routed` to `residual` in place, then `reference.rms_norm`."""
     rows, width = residual.shape
     out = torch.empty_like(residual, dtype=dtype)
-    top_k = 0 if routed is None else len(routed) // rows
-    block = triton.next_power_of_2(width)
+    parts, top_k = (0 if each is None else each.numel() // residual.numel() for each in (update, routed))
     _add_norm[(rows,)](
-        residual, update, routed, weight, out, out_float32, eps, width, top_k, block, num_warps=8
-    )
+        residual, update, routed, weight, out, out_float32, eps, width, parts, top_k,
+        triton.next_power_of_2(width), num_warps=8, **chained(out.device),
+    )  # fmt: skip
     return out
 
 
@@ -94,8 +98,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def _rotate_and_store(
     qkv, q_weight, k_weight, cos, sin, slots, queries, keys, values, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    wait_turn(CHAINED)
     row = tl.program_id(0)
     slot = tl.load(slots + row).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -141,5 +146,6 @@ def rotate_and_store(
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, 8)](
         qkv, *(norms or (None, None)), *rotation, slots, queries, keys, values, eps,
         queries.shape[1], kv_heads, dim, rotation[0].shape[-1] // 2, 8, triton.next_power_of_2(dim),
+        **chained(qkv.device),
     )  # fmt: skip
     return queries

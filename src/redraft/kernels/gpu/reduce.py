@@ -21,10 +21,13 @@ def _summarise(logits, summaries, mask_id, VOCAB: tl.constexpr, STRETCH: tl.cons
     x = _read(logits + row.to(tl.int64) * VOCAB, first + tl.arange(0, STRETCH), mask_id, VOCAB)
     peak, at = tl.max(x, 0, return_indices=True)
     peak = tl.maximum(peak, -1e30)
-    summary = summaries + (row * tl.num_programs(1) + tl.program_id(1)) * 3
+    gaps = tl.maximum(x - peak, -1e30)
+    summary = summaries + (row * tl.num_programs(1) + tl.program_id(1)) * 5
     tl.store(summary, peak)
     tl.store(summary + 1, (first + at).to(tl.float32))
-    tl.store(summary + 2, tl.sum(tl.exp(x - peak)))
+    tl.store(summary + 2, tl.sum(tl.exp(gaps)))
+    tl.store(summary + 3, tl.sum(tl.exp(gaps) * gaps))
+    tl.store(summary + 4, tl.max(tl.where(tl.arange(0, STRETCH) == at, float("-inf"), x)))
 
 
 @triton.jit
@@ -49,11 +52,14 @@ def _conclude(
     VOCAB: tl.constexpr, STRETCH: tl.constexpr, STRETCHES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    summary, inside = summaries + (row * STRETCHES + lanes) * 3, lanes < STRETCHES
-    peaks = tl.load(summary, inside, float("-inf"))
+    summary, inside = summaries + (row * STRETCHES + lanes) * 5, lanes < STRETCHES
+    peaks, tops = tl.load(summary, inside, -1e30), tl.load(summary + 1, inside, -1).to(tl.int32)
     peak = tl.max(peaks)
-    top = tl.min(tl.where(peaks == peak, tl.load(summary + 1, inside, 0).to(tl.int32), VOCAB - 1))
-    total = tl.sum(tl.load(summary + 2, inside, 0) * tl.exp(peaks - peak))
+    top = tl.min(tl.where(inside & (peaks == peak), tops, VOCAB - 1))
+    masses, fades = tl.load(summary + 2, inside, 0), tl.exp(peaks - peak)
+    total = tl.sum(masses * fades)
+    mean_gap = tl.sum((tl.load(summary + 3, inside, 0) + masses * (peaks - peak)) * fades) / total
+    second = tl.max(tl.where(tops == top, tl.load(summary + 4, inside, 0), peaks))
 
     logits += row.to(tl.int64) * VOCAB
     token, temperature = top, tl.load(temperatures + row)
@@ -81,13 +87,15 @@ def _conclude(
     tl.store(out + out_stride + row, tl.exp(tl.load(logits + token) - peak) / total)
     tl.store(out + 2 * out_stride + row, top.to(tl.float32))
     tl.store(out + 3 * out_stride + row, 1 / total)
+    tl.store(out + 4 * out_stride + row, tl.log(total) - mean_gap)
+    tl.store(out + 5 * out_stride + row, (1 - tl.exp(second - peak)) / total)
 
 
 def reduce_logits(logits: Tensor, sampling: Sampling, mask_id: int | None, out: Tensor) -> None:
-    """`sampling.reduce_logits`, into `out`."""
+    """`sampling.reduce_logits` with its spread, which costs a GPU nothing, into `out`."""
     rows, vocab = logits.shape
     stretches, banned = triton.cdiv(vocab, STRETCH), -1 if mask_id is None else mask_id
-    summaries = logits.new_empty(rows, stretches, 3, dtype=torch.float32)
+    summaries = logits.new_empty(rows, stretches, 5, dtype=torch.float32)
     _summarise[rows, stretches](logits, summaries, banned, vocab, STRETCH)
     _conclude[(rows,)](
         logits, summaries, *sampling, gumbel_table(vocab, logits.device), out, out.stride(0), banned,

@@ -6,78 +6,84 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from redraft.kernels.gpu.chain import chained, wait_turn
+
+LOWEST = tl.constexpr(-(2**31))
+
 
 class Routes(NamedTuple):
     """A pair is one position with one of its experts, numbered position * top_k + choice."""
 
     weights: Tensor  # [positions, top_k]
-    experts: Tensor  # [positions, top_k]; -1 for padding, which then costs no expert a read
     counts: Tensor  # [experts]
-    pairs: Tensor  # [experts, positions]; each row is filled up to its count
+    pairs: Tensor  # [experts, positions]; each row is filled up to its count, in an order that alters nothing
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def _route(
-    logits, bias, slots, weights, experts, scale,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
+    logits, skew, bias, slots, weights, counts, pairs, positions, scale,
+    PARTS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0)
-    groups, members, choices = tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_SIZE), tl.arange(0, BLOCK_K)
-    ids = groups[:, None] * SIZE + members[None, :]
-    real = (groups < GROUPS)[:, None] & (members < SIZE)[None, :]
-    x = tl.load(logits + row * GROUPS * SIZE + ids, real, float("-inf"))
+    row, lanes = tl.program_id(0), tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)
+    ids = lanes // BLOCK_SIZE * SIZE + lanes % BLOCK_SIZE
+    real = (lanes // BLOCK_SIZE < GROUPS) & (lanes % BLOCK_SIZE < SIZE)
+    shift = 0.0 if bias is None else tl.load(bias + ids, real, 0)
+    wait_turn(CHAINED)
+    x = tl.where(real, 0.0 if skew is None else tl.load(skew + row * GROUPS * SIZE + ids, real), float("-inf"))
+    for part in tl.static_range(PARTS):
+        x += tl.load(logits + (row * PARTS + part) * GROUPS * SIZE + ids, real, 0)
+    wanted = tl.load(slots + row) >= 0  # padding costs no expert a read
     if bias is None:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
         ranks = x
     else:
         scores = tl.sigmoid(x)
-        ranks = tl.where(real, scores + tl.load(bias + ids, real, 0), float("-inf"))
-        best, best_at = tl.max(ranks, 1, return_indices=True)
-        worth = best + tl.max(tl.where(members[None, :] == best_at[:, None], float("-inf"), ranks), 1)
-        tied_earlier = (worth[None, :] == worth[:, None]) & (groups[None, :] < groups[:, None])
-        ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied_earlier).to(tl.int32), 1)
-        ranks = tl.where((ahead < TOP_GROUPS)[:, None], ranks, float("-inf"))
+        ranks = tl.reshape(tl.where(real, scores + shift, float("-inf")), [BLOCK_GROUPS, BLOCK_SIZE])
+        ranks = tl.reshape(_in_top_groups(ranks, TOP_GROUPS), lanes.shape)
 
-    chosen, picked = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    # Integers in the same order as the ranks: a warp finds their maximum in one instruction.
+    bits = ranks.to(tl.int32, bitcast=True)
+    keys, choices = tl.where(real, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST), tl.full(lanes.shape, -1, tl.int32)
     for choice in tl.static_range(TOP_K):
-        # With a NaN nothing equals the maximum, and the pair goes to an expert that does not exist.
-        winner = tl.min(tl.where(real & (ranks == tl.max(ranks)), ids, GROUPS * SIZE))
-        won = real & (ids == winner)
-        chosen = tl.where(choices == choice, winner, chosen)
-        picked = tl.where(choices == choice, tl.sum(tl.where(won, scores, 0)), picked)
-        ranks = tl.where(won, float("-inf"), ranks)
+        won = lanes == tl.min(tl.where(keys == tl.max(keys), lanes, 2**30))
+        keys, choices = tl.where(won, LOWEST, keys), tl.where(won, choice, choices)
+    chosen = real & (choices >= 0)
+    places = tl.atomic_add(counts + ids, 1, chosen & wanted, sem="relaxed")
     if bias is not None and TOP_K > 1:
-        picked /= tl.sum(picked) + 1e-20
-    tl.store(weights + row * TOP_K + choices, picked * scale, choices < TOP_K)
-    tl.store(experts + row * TOP_K + choices, tl.where(tl.load(slots + row) < 0, -1, chosen), choices < TOP_K)
+        scores /= tl.sum(tl.where(chosen, scores, 0)) + 1e-20
+    tl.store(weights + row * TOP_K + choices, scores * scale, chosen)
+    tl.store(pairs + ids * positions + places, row * TOP_K + choices, chosen & wanted)
 
 
-@triton.jit(do_not_specialize=["positions"])
-def _list_pairs(experts, counts, pairs, positions, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    expert = tl.program_id(0)
-    count = 0
-    for start in range(0, positions * TOP_K, BLOCK):
-        candidates = start + tl.arange(0, BLOCK)
-        mine = tl.load(experts + candidates, candidates < positions * TOP_K, -1) == expert
-        places = count + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(pairs + expert * positions + places, candidates, mine & (places < positions))
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + expert, tl.minimum(count, positions))
+@triton.jit
+def _in_top_groups(ranks, TOP_GROUPS: tl.constexpr):
+    groups, members = tl.arange(0, ranks.shape[0]), tl.arange(0, ranks.shape[1])
+    best, best_at = tl.max(ranks, 1, return_indices=True)
+    worth = best + tl.max(tl.where(members[None, :] == best_at[:, None], float("-inf"), ranks), 1)
+    tied_earlier = (worth[None, :] == worth[:, None]) & (groups[None, :] < groups[:, None])
+    ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied_earlier).to(tl.int32), 1)
+    return tl.where((ahead < TOP_GROUPS)[:, None], ranks, float("-inf"))
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, slots: Tensor, top_k: int, groups: int, top_groups: int, scale: float
+    logits: Tensor,  # [positions, parts, experts], to be summed
+    skew: Tensor | None,
+    bias: Tensor | None,
+    slots: Tensor,
+    counts: Tensor,  # zeros
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    scale: float,
 ) -> Routes:
     """`reference.route_sigmoid`, or without a bias `reference.route_softmax`."""
-    positions, count = logits.shape
-    shapes = (positions, top_k), (count,), (count, positions)
-    routes = Routes(logits.new_empty(positions, top_k), *(slots.new_empty(shape) for shape in shapes))
-    blocks = (triton.next_power_of_2(size) for size in (groups, count // groups, top_k))
+    positions, parts, experts = logits.shape
+    routes = Routes(logits.new_empty(positions, top_k), counts, slots.new_empty(experts, positions))
+    blocks = (triton.next_power_of_2(size) for size in (groups, experts // groups))
     _route[(positions,)](
-        logits, bias, slots, routes.weights, routes.experts, float(scale),
-        groups, count // groups, top_groups, top_k, *blocks, num_warps=1,
+        logits, skew, bias, slots, *routes, positions, float(scale),
+        parts, groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **chained(logits.device),
     )  # fmt: skip
-    _list_pairs[(count,)](routes.experts, routes.counts, routes.pairs, positions, top_k, 512)
     return routes

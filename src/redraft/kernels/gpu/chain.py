@@ -1,0 +1,38 @@
+"""From Hopper on, a kernel can start while the one before it still runs.
+
+A step is some 250 short kernels, so the gaps between them would cost a quarter of it. Every kernel calls
+`wait_turn` before it touches anything but weights, on every path, or a later one could overtake.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def is_hopper_or_later(device: torch.device) -> bool:
+    if device.type == "cpu":  # the interpreter
+        return False
+    return triton.runtime.driver.active.get_current_target().arch >= 90
+
+
+def chained(device: torch.device) -> dict[str, bool]:
+    """The launch settings of a kernel that calls `wait_turn`."""
+    return dict.fromkeys(("CHAINED", "launch_pdl"), is_hopper_or_later(device))
+
+
+@triton.jit
+def wait_turn(CHAINED: tl.constexpr):
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(rows, BYTES: tl.constexpr):
+    """Asks for the start of each row to be brought to the L2 cache, and does not wait for it."""
+    lines = rows.to(tl.int64)[:, None] + 128 * tl.arange(0, BYTES // 128)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)

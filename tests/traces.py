@@ -1,6 +1,6 @@
 """Checks a model against the decoding traces in golden/."""
 
-from redraft.decoding import SPD, Factor, Threshold, Vanilla
+from redraft.decoding import SPD, Dream, Edit, Factor, Hierarchical, Threshold, Vanilla
 from support import FAMILIES, golden_traces
 
 
@@ -14,15 +14,21 @@ def decoder_for(trace):
             return Threshold(params["threshold"])
         case "factor":
             return Factor(params["factor"])
+        case "hierarchical":
+            return Hierarchical(params["threshold"], params["low_threshold"])
+        case "dream_schedule":
+            return Dream(params["steps"], params["order"])
+        case "edit":
+            return Edit(params["threshold"], params["edit_threshold"], params["max_post_steps"])
         case "spd":
             return SPD(params["threshold"])
+    raise KeyError(trace["algorithm"])
 
 
 TRACES = {
     f"{family}-{trace['name']}": (family, trace)
     for family in FAMILIES
     for trace in golden_traces(family)["traces"]
-    if decoder_for(trace)
 }
 
 

@@ -6,13 +6,41 @@ from typing import TYPE_CHECKING
 from redraft.errors import RedraftError
 
 if TYPE_CHECKING:
-    from redraft.decoding import RDD, SPD, Factor, Threshold, Vanilla
+    from redraft.decoding import (
+        RDD,
+        SPD,
+        Dream,
+        Edit,
+        Entropy,
+        Factor,
+        Hierarchical,
+        Redraft,
+        Saber,
+        Threshold,
+        Vanilla,
+    )
     from redraft.engine.options import Options
     from redraft.engine.request import Result
     from redraft.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "RDD", "SPD", "Factor", "Options", "RedraftError", "Result", "Threshold", "Vanilla"]
+__all__ = [
+    "LLM",
+    "RDD",
+    "SPD",
+    "Dream",
+    "Edit",
+    "Entropy",
+    "Factor",
+    "Hierarchical",
+    "Options",
+    "Redraft",
+    "RedraftError",
+    "Result",
+    "Saber",
+    "Threshold",
+    "Vanilla",
+]
 
 
 def __getattr__(name: str) -> object:

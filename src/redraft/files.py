@@ -62,11 +62,6 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def is_vacant(folder: Path) -> bool:
-    """Hidden files, such as an interrupted run's drafts, do not count."""
-    return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
-
-
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a sibling folder to fill, which becomes `path` once it is whole."""

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from redraft.engine.options import Options
 from redraft.engine.request import Result
 from redraft.llm import LLM, Prompt
 from redraft.rows import Row
 
+if TYPE_CHECKING:
+    from redraft.cluster import Cluster
+
 
 class Job:
     """Checks every row before any is decoded, so that a bad one at the end wastes no work."""
 
     def __init__(
-        self, llm: LLM, rows: Sequence[Row], prompt_of: Callable[[Row], Prompt], options: Options
+        self, llm: "LLM | Cluster", rows: Sequence[Row], prompt_of: Callable[[Row], Prompt], options: Options
     ) -> None:
         self.llm, self.rows, self.options = llm, rows, options
         self.prompts = []
@@ -25,11 +29,13 @@ class Job:
         """All that decides the results."""
         llm, options = self.llm, self.options
         settings = asdict(options) | {"decoder": str(options.decoder or llm.decoder)}
-        model = [llm.checkpoint.folder.resolve(), llm.checkpoint.record, llm.config, llm.dtype, llm.quantize]
+        folder = llm.checkpoint.folder.resolve()
+        weights = [(path.name, path.stat().st_mtime_ns) for path in sorted(folder.glob("model*.safetensors"))]
+        model = [folder, weights, llm.checkpoint.record, llm.config, llm.dtype, llm.quantize]
         return [model, settings, self.prompts, [row.fields for row in self.rows]]
 
     def results(self, done: Container[int] = ()) -> Iterator[tuple[int, Result]]:
         """(row index, result) as each finishes."""
         todo = [index for index in range(len(self.rows)) if index not in done]
-        for at, result in self.llm.run(self.llm.request(self.prompts[index], self.options) for index in todo):
+        for at, result in self.llm.answer([self.prompts[index] for index in todo], self.options):
             yield todo[at], result

@@ -46,4 +46,4 @@ class Journal:
 
 def _line(content: object) -> bytes:
     # A lone surrogate in a user's field goes back out as the JSON escape it came in as.
-    return (json.dumps(content, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    return (json.dumps(content, ensure_ascii=False, default=str) + "\n").encode(errors="backslashreplace")

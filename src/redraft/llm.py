@@ -20,7 +20,7 @@ from redraft.engine.request import Request, Result, check_token_ids, measure
 from redraft.engine.runner import Runner
 from redraft.engine.setup import EngineSettings, build_engine
 from redraft.errors import require
-from redraft.models.checkpoint import open_checkpoint
+from redraft.models.checkpoint import Checkpoint, open_checkpoint
 from redraft.models.config import Attention, Grid
 from redraft.models.shapes import SHAPE_PREFIX, open_shape
 from redraft.models.tokenizer import Messages
@@ -47,7 +47,7 @@ class LLM:
         **settings: Any,
     ) -> None:
         engine_settings = build(EngineSettings, settings, "setting")
-        traits = {"block_size": block_size, "attention": attention, "grid": grid}
+        traits: dict[str, Any] = {"block_size": block_size, "attention": attention, "grid": grid}
         weights: Weights
         if str(model).startswith(SHAPE_PREFIX):
             self.checkpoint, weights = open_shape(str(model), **traits)
@@ -67,7 +67,7 @@ class LLM:
         encoded = [
             self.encode(prompt, parsed) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
         ]
-        results = dict(self.run(self.request(ids, parsed) for ids in encoded))
+        results = dict(self.answer(encoded, parsed))
         return [results[index] for index in range(len(encoded))]
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Result]:
@@ -122,13 +122,13 @@ class LLM:
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         """The prompt's token ids, once it is known that a request for it can run."""
-        if isinstance(prompt, str):
-            ids = self.tokenizer.encode(prompt)
-        else:
-            items = _as_list(prompt)
-            ids = self.tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
-        self.engine.scheduler.check_fits(measure(ids, options, self.checkpoint).length)
+        ids, length = encode_prompt(prompt, options, self.checkpoint)
+        self.engine.scheduler.check_fits(length)
         return ids
+
+    def answer(self, prompts: Sequence[Sequence[int]], options: Options) -> Iterator[tuple[int, Result]]:
+        """`run`, for prompts that `encode` has passed."""
+        return self.run(Request(ids, options, self.checkpoint, self.decoder) for ids in prompts)
 
     def request(self, prompt: Prompt, options: Options) -> Request:
         return Request(self.encode(prompt, options), options, self.checkpoint, self.decoder)
@@ -165,6 +165,16 @@ class LLM:
                     return
         finally:
             self.engine.cancel([request])
+
+
+def encode_prompt(prompt: Prompt, options: Options, checkpoint: Checkpoint) -> tuple[list[int], int]:
+    """Its token ids, and the length of its canvas."""
+    if isinstance(prompt, str):
+        ids = checkpoint.tokenizer.encode(prompt)
+    else:
+        items = _as_list(prompt)
+        ids = checkpoint.tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
+    return ids, measure(ids, options, checkpoint).length
 
 
 def _as_list(prompt: Any) -> list[Any]:

@@ -1,25 +1,49 @@
-"""Users' files of prompts and examples."""
+"""Users' prompts and examples, from a file or the hub."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from redraft.errors import RedraftError, require
-from redraft.files import decode_text
+from redraft.formats import JSON_ADVICE, read_records
+
+
+class Columns(NamedTuple):
+    """Names to read in place of the usual ones."""
+
+    prompt: str | None = None
+    response: str | None = None
+
+
+USUAL_COLUMNS = Columns()
 
 
 @dataclass(frozen=True)
 class Row:
     fields: dict[str, Any]
     source: str  # such as "prompts.jsonl, line 3"
+    columns: Columns = USUAL_COLUMNS
 
     def get(self, *names: str) -> Any:
         """The first of the named fields that the row has, in any letter case."""
         found = {key.strip().lower(): value for key, value in self.fields.items() if value is not None}
-        return next((found[name] for name in names if name in found), None)
+        return next((found[name.lower()] for name in names if name.lower() in found), None)
+
+    def need(self, *names: str) -> Any:
+        value = self.get(*names)
+        wanted = " or ".join(f'"{name}"' for name in names)
+        require(
+            value is not None, f"a row needs {wanted}, but has only {', '.join(self.fields) or 'nothing'}"
+        )
+        return value
+
+    def text(self, *names: str) -> str:
+        value = self.need(*names)
+        require(type(value) in (str, int, float), f'"{names[0]}" must be text')
+        require(str(value).strip(), f"the {names[0]} is empty")
+        return str(value)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -29,33 +53,33 @@ class Row:
             raise RedraftError(f"{self.source}: {error}") from None
 
     def prompt(self) -> str | list[Any]:
-        prompt = self.get("messages", "prompt", "question")
-        require(isinstance(prompt, str | list), 'a row needs "prompt" (text) or "messages" (a list)')
-        require(isinstance(prompt, list) or prompt.strip(), "the prompt is empty")
-        return prompt
+        if not self.columns.prompt and isinstance(messages := self.get("messages"), list):
+            return messages
+        names = [self.columns.prompt] if self.columns.prompt else ["prompt", "question", "messages"]
+        require(self.columns.prompt or not isinstance(self.get("messages"), str), '"messages" must be a list')
+        return prompt if isinstance(prompt := self.get(*names), list) else self.text(*names)
 
     def messages(self) -> list[Any]:
         prompt = self.prompt()
         return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
+    def question(self) -> list[Any]:
+        """The conversation, less any answer that it ends with."""
+        messages = self.messages()
+        answered = messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+        return messages[:-1] if answered else messages
 
-def read_rows(path: Path) -> list[Row]:
-    """A .txt file holds one prompt a line; any other file, one JSON object a line."""
-    lines = decode_text(path.read_bytes(), path).split("\n")
-    plain = path.suffix.lower() == ".txt"
-    rows = [
-        _parse(line, f"{path}, line {number}", plain) for number, line in enumerate(lines, 1) if line.strip()
-    ]
-    require(rows, f"{path} has no rows")
+    def response(self) -> str:
+        if self.columns.response:
+            return self.text(self.columns.response)
+        if len(self.question()) < len(messages := self.messages()):
+            return Row(messages[-1], self.source).text("content")
+        return self.text("response", "answer")
+
+
+def read_rows(data: str | Path, columns: Columns = USUAL_COLUMNS) -> list[Row]:
+    rows = [Row(fields, f"{data}, {place}", columns) for place, fields in read_records(data)]
+    require(rows, f"{data} has no rows")
+    for row in rows:
+        require(isinstance(row.fields, dict), f"{row.source}: not a JSON object; {JSON_ADVICE}")
     return rows
-
-
-def _parse(line: str, source: str, plain: bool) -> Row:
-    advice = "write one JSON object a line, or name a file of plain prompts .txt"
-    try:
-        fields = {"prompt": line} if plain else json.loads(line)
-    except json.JSONDecodeError as error:
-        raise RedraftError(f"{source}: not JSON ({error.msg}); {advice}") from None
-    if not isinstance(fields, dict):
-        raise RedraftError(f"{source}: not a JSON object; {advice}")
-    return Row(fields, source)

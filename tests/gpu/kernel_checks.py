@@ -1,6 +1,7 @@
 """Each Triton kernel against its reference, on a GPU or under Triton's interpreter. Needs no pytest."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -124,10 +125,11 @@ def experts(dtype, mode, positions, count):
     pairs = matmul.experts_down(matmul.experts_up(x, gate_up, routes), down, routes)
 
     def linear(stack):
-        return lambda rows, expert: F.linear(rows, (stack.dequantize() if mode else stack.float())[expert])
+        weights = stack.dequantize() if mode else stack.float()
+        return partial(reference.by_expert, lambda rows, expert: F.linear(rows, weights[expert]))
 
     chosen = reference.route_softmax(logits, 2)
-    expected = reference.mix_experts(x.float(), *chosen, linear(gate_up), linear(down))
+    expected = reference.mix_experts(x.float(), *chosen, count, linear(gate_up), linear(down))
     assert_near(pairs.float().view(positions, 2, -1).sum(dim=1), expected, dtype)
 
 
@@ -179,7 +181,9 @@ CHECKS = dict(
         *_in_each_dtype(attend, (2, 2, 12, 0), (7, 1, 32, 20), (4, 2, 16, 40)),
         *(_named(route, *case) for case in [(16, 4, 4), (18, 1, 3), (12, 3, 0)]),
         *_in_each_dtype(experts, (None, 20, 10), (None, 70, 3), *((mode, 6, 3) for mode in MODES)),
-        *_in_each_dtype(linear, *((mode, *size) for mode in [None, *MODES] for size in [(3, 1024), (70, 192)])),
+        *_in_each_dtype(
+            linear, *((mode, *size) for mode in [None, *MODES] for size in [(3, 1024), (70, 192)])
+        ),
         *(_named(reduce_logits, vocab) for vocab in (144, 9000)),
     ]
 )

@@ -3,13 +3,17 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_mask
 
 from redraft.models.checkpoint import open_checkpoint
 from redraft.models.loader import load_model
 from redraft.models.weights import StoredWeights
-from redraft.training import objectives
+from redraft.training import loss, rollout
+from redraft.training.attention import block_mask
 from redraft.training.batch import collate
 from redraft.training.data import Example
+from redraft.training.objectives import Noiser
 from redraft.training.recipe import load_recipe
 from support import GOLDEN, golden_llm
 
@@ -24,24 +28,35 @@ def trainable(family, attention=None):
     )
 
 
-def noised(source, prompt_length=11, length=31, seed=0, **settings):
-    recipe = load_recipe(model="", data="", output="", **settings)
+def recipe(**settings):
+    return load_recipe(model="", data="", output="", **settings)
+
+
+def noiser(source, seed=0, **settings):
+    return Noiser(recipe(**settings), source, np.random.default_rng(seed))
+
+
+def all_noised(source, prompt_length=11, length=31, seed=0, **settings):
     example = Example(np.arange(length, dtype=np.int32) + seed, prompt_length)
-    grid = source.config.block_grid(prompt_length)
-    return objectives.noise(example, recipe, grid, length, source, np.random.default_rng(seed))
+    return noiser(source, seed, **settings).noise(example, (), length - prompt_length)
 
 
+def noised(*args, **settings):
+    return all_noised(*args, **settings)[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"windows": [3]}, {"objective": "dparallel"}])
 @pytest.mark.parametrize(("family", "attention"), LAYOUTS)
-def test_training_sees_exactly_what_decoding_would(family, attention):
-    """Each block's logits come from the clean blocks before it and its own noise, so nothing leaks."""
+def test_training_sees_exactly_what_decoding_would(family, attention, settings):
+    """Each block's logits come from the clean blocks before its window and the noise within, so nothing leaks."""
     source, model = trainable(family, attention)
-    example, llm = noised(source), golden_llm(family, attention=attention)
+    example, llm = noised(source, **settings), golden_llm(family, attention=attention)
     positions = np.flatnonzero(example.weights)
     logits = model.head(collate([example], source.config, CPU).hidden(model))
     for position, ours in zip(positions.tolist(), logits, strict=False):
         ids = example.noisy.copy()
         if source.config.attention == "block_causal":
-            start = example.grid.start(position)
+            start = example.windows.start(position)
             ids = np.concatenate([example.clean[:start], example.noisy[start : example.grid.end(position)]])
         torch.testing.assert_close(ours, llm.logits(ids)[position - source.config.shift], atol=1e-3, rtol=0)
 
@@ -56,11 +71,93 @@ def test_what_each_objective_supervises():
         assert (example.clean[31:] == 132).all() and (example.noisy[example.masked] == 135).all()
 
 
-def test_a_model_that_knows_nothing_loses_the_log_of_its_vocabulary():
+def test_the_two_copy_mask_shows_no_noisy_position_its_own_answer():
     source, model = trainable("sdar")
-    model.head.weight.data.zero_()
-    batch = collate([noised(source), noised(source, 3, 20, objective="masked")], source.config, CPU)
-    assert objectives.loss(model, batch).item() == pytest.approx(2 * math.log(144))
+    example = noised(source, 8, 32, eos_tokens=0)
+    before = collate([example], source.config, CPU).hidden(model)[:24].view(3, 8, -1)
+    clean = example.clean.copy()
+    clean[16:24] += 1
+    after = collate([example._replace(clean=clean)], source.config, CPU).hidden(model)[:24].view(3, 8, -1)
+    assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, True, False]
+
+
+def test_the_sparse_mask_skips_most_tiles_and_equals_the_dense_one():
+    source, _ = trainable("sdar")
+    examples = [noised(source, 100, length, windows=[1, 4]) for length in (1000, 700)]
+    sight = collate(examples, source.config, CPU).sight
+    sight = F.pad(sight, (0, -sight.shape[-1] % 128), mode="replicate")
+    length = sight.shape[-1]
+    below, first, stop = sight[:, :, None, :, None]
+    visible = (torch.arange(length) < below) | ((first <= torch.arange(length)) & (torch.arange(length) < stop))
+    mask = block_mask(sight, visible)
+    assert mask.sparsity() > 60
+    tiles = mask.to_dense().bool().repeat_interleave(128, 2).repeat_interleave(128, 3)
+    assert torch.equal(tiles & create_mask(mask.mask_mod, 2, 1, length, length, "cpu"), visible)
+
+
+@pytest.fixture
+def knows_only_odds(monkeypatch):
+    """A model that gives token 20 a probability of 1/2, and 1/286 to each of the other 143."""
+    source, model = trainable("sdar")
+    logits = torch.zeros(144).index_fill(0, torch.tensor(20), math.log(143))
+    monkeypatch.setattr(loss, "logits_of", lambda model, hidden: logits.expand(len(hidden), -1))
+    return source, model
+
+
+def test_each_loss_against_a_value_worked_out_by_hand(knows_only_odds):
+    """The reply is tokens 16 to 23, which is one block."""
+    source, model = knows_only_odds
+    hit, miss = math.log(2), math.log(286)
+
+    def measured(objective, **settings):
+        examples = all_noised(source, 16, 24, seed=0, objective=objective, **settings)
+        return loss.loss(model, examples, recipe(objective=objective)).item(), np.flatnonzero(examples[0].masked)
+
+    value, masks = measured("masked", mask_ratio=[0.5, 0.5])
+    assert masks.tolist() == [17, 18, 19, 20]
+    assert value == pytest.approx((hit + 3 * miss) / 4)
+    assert measured("mdlm", mask_ratio=[0.5, 0.5])[0] == pytest.approx((hit + 3 * miss) / (0.5 * 8))
+    for objective in ("oput", "uniform"):
+        assert measured(objective)[0] == pytest.approx((hit + (7 + 32) * miss) / 40)
+
+    # At T = 0.5 the odds of 143 to 1 are squared, so token 20 has 143/144. It alone is predicted rightly.
+    entropy = -143 / 144 * math.log(143 / 144) + 1 / 144 * math.log(143 * 144)
+    value, masks = measured("dparallel")
+    with_hit = len(masks) if 20 in masks else 8 - len(masks)
+    assert value == pytest.approx((hit + (with_hit - 1) * miss) / with_hit + miss + 2 * entropy)
+
+
+def test_dparallel_masks_one_block_twice_over_and_all_that_follows():
+    source, _ = trainable("llada")
+    first, second = all_noised(source, 11, 51, seed=1, objective="dparallel")
+    block = slice(first.start, first.start + 8)
+    assert 11 < block.start and block.stop < 51 and (first.masked[block] != second.masked[block]).all()
+    for example in (first, second):
+        assert not example.masked[: block.start].any() and example.masked[block.stop :].all()
+        assert np.flatnonzero(example.weights).tolist() == (np.flatnonzero(example.masked[block]) + block.start).tolist()
+
+
+def test_uniform_noise_leaves_no_mask_and_touches_nothing_else():
+    source, _ = trainable("sdar")
+    example = noised(source, 8, 2000)
+    scrambled = noiser(source).scramble(example).noisy
+    assert set(scrambled[example.masked].tolist()) == set(range(144)) - {135}
+    assert (scrambled == example.clean)[~example.masked].all()
+
+
+def test_a_bidirectional_reply_is_padded_to_the_batchs_longest():
+    source, _ = trainable("llada")
+    [example] = noiser(source, objective="masked").noise(Example(np.arange(12, dtype=np.int32), 10), (), 20)
+    assert len(example.clean) == 10 + 24
+
+
+def test_a_reply_of_two_and_a_half_blocks_gets_gradient_in_every_block():
+    source, model = trainable("llada2_moe")
+    example, inputs = noised(source, 8, 28, objective="masked"), []
+    model.embedding.register_forward_hook(lambda module, args, output: inputs.append(output))
+    [gradient] = torch.autograd.grad(loss.loss(model, [example], recipe()), inputs)
+    noisy_blocks = gradient[24:48].view(3, -1)
+    assert noisy_blocks.abs().sum(dim=1).min() > 0
 
 
 @pytest.mark.parametrize(("family", "attention"), LAYOUTS)
@@ -69,23 +166,23 @@ def test_neither_padding_nor_chunking_changes_the_loss_or_gradient(family, atten
     examples = [noised(source, 3, 12, seed=1), noised(source, 20, 70, seed=2)]
 
     def loss_and_gradient(*batches):
-        loss = sum(objectives.loss(model, collate(batch, source.config, CPU)) for batch in batches)
-        return loss, torch.autograd.grad(loss, model.embedding.weight)
+        total = sum(loss.loss(model, batch, recipe()) for batch in batches)
+        return total, torch.autograd.grad(total, model.embedding.weight)
 
     together = loss_and_gradient(examples)
-    monkeypatch.setattr(objectives, "LOGITS_AT_ONCE", 144 * 7)
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 144 * 7)
     torch.testing.assert_close(loss_and_gradient(examples[:1], examples[1:]), together, atol=1e-3, rtol=1e-3)
 
 
 def test_a_rollout_replaces_every_mask_by_the_models_argmax_and_nothing_else():
     source, model = trainable("llada")
     example = noised(source)
-    [rolled] = objectives.roll_out(model, [example], None)
+    [rolled] = rollout.roll_out(model, [example], None)
     logits = golden_llm("llada").logits(example.noisy)
     logits[:, source.config.mask_id] = -torch.inf
     assert (rolled.noisy == np.where(example.masked, logits.argmax(dim=-1), example.clean)).all()
     first, again, other = (
-        objectives.roll_out(model, [example], [seed])[0].noisy.tolist() for seed in (1, 1, 2)
+        rollout.roll_out(model, [example], [seed])[0].noisy.tolist() for seed in (1, 1, 2)
     )
     assert first == again != other
 
@@ -100,7 +197,7 @@ def test_a_rehearsal_unmasks_the_confident_positions_and_one_more_in_each_block(
     for start in range(11, len(expected), 8):
         expected[start + np.argmax((confidence * expected)[start : start + 8])] = False
 
-    [rehearsed] = objectives.rehearse(model, [example], 0.9)
+    [rehearsed] = rollout.rehearse(model, [example], 0.9)
     assert (
         expected.any()
         and (rehearsed.masked == expected).all()

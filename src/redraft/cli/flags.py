@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from redraft.errors import require
+
 if TYPE_CHECKING:
+    from redraft.cluster import Cluster
     from redraft.llm import LLM
 
 TINY_NOTICE = (
@@ -17,9 +20,14 @@ TINY_NOTICE = (
     "numbers below 100. For real work try --model Zigeng/DMax-16B."
 )
 
+ROW_FORMATS = ".jsonl, .json, .csv, .parquet, .txt lines, or a hub dataset as owner/name:config:split."
+DECODER_NAMES = "vanilla threshold factor hierarchical entropy dream saber edit spd rdd redraft".split()  # noqa: SIM905
+
+PromptColumn = Annotated[str | None, Option(help="The prompts' column, if it has another name.")]
+ResponseColumn = Annotated[str | None, Option(help="The answers' column, if it has another name.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]")]
-Decoder = Annotated[str | None, Option(help="vanilla, threshold, factor, spd or rdd, as name:key=value,...")]
-Cache = Annotated[str | None, Option(help="none, prefix or dual.  [default: dual]")]
+Decoder = Annotated[str | None, Option(help=f"{', '.join(DECODER_NAMES)}, as name:key=value,...")]
+Cache = Annotated[str | None, Option(help="none, prefix, dual or features.  [default: dual]")]
 MaxTokens = Annotated[int | None, Option(help="[default: 2048, or 256 on a bidirectional model]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 
@@ -47,9 +55,26 @@ class ModelFlags:
     def load(self) -> "LLM":
         from redraft.llm import LLM
 
+        return LLM(**self.given())
+
+    def given(self) -> dict[str, Any]:
         if self.model is None:
             print(TINY_NOTICE, file=sys.stderr)
-        return LLM(**{key: value for key, value in asdict(self).items() if value is not None})
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class ClusterFlags:
+    ray: Annotated[bool, Option("--ray", help="Spread the work over the running Ray cluster.")] = False
+    workers: Annotated[int | None, Option(min=1, help="With --ray.  [default: one a GPU, or a node]")] = None
+
+    def load(self, source: ModelFlags) -> "LLM | Cluster":
+        require(self.ray or self.workers is None, "--workers needs --ray")
+        if not self.ray:
+            return source.load()
+        from redraft.cluster import Cluster
+
+        return Cluster(self.workers, **source.given())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from redraft.cli.flags import DecodingFlags, ModelFlags, Overwrite
+from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite
 from redraft.errors import require
 from redraft.files import check_output, decode_text, write_json, write_text
 from redraft.journal import Journal
@@ -23,7 +23,7 @@ def generate(
     source: ModelFlags,
     decoding: DecodingFlags,
     prompt: Annotated[str | None, Argument(help="The prompt. Left out, it is read from stdin.")] = None,
-    input: Annotated[Path | None, Option(help="JSONL rows with prompt or messages, or .txt lines.")] = None,
+    input: Annotated[str | None, Option(help=f"Rows with prompt or messages: {ROW_FORMATS}")] = None,
     output: Annotated[Path | None, Option(help="JSONL to write. Rerun to resume.")] = None,
     overwrite: Overwrite = False,
     as_json: Annotated[bool, Option("--json", help="Give token ids and counts as well as text.")] = False,
@@ -101,7 +101,7 @@ def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool
         nonlocal printed
         early[index] = answered(index, result)
         while printed in early:
-            print(json.dumps(early.pop(printed)), flush=True)
+            print(json.dumps(early.pop(printed), default=str), flush=True)
             printed += 1
 
     run_job(job, (), print_in_order)

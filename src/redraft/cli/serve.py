@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from redraft.cli.flags import ModelFlags
-from redraft.errors import RedraftError, require
+from redraft.errors import RedraftError, needs_extra, require
 
 
 def serve(
@@ -18,13 +18,11 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="Sequences running or waiting; more get a 429.")] = 256,
 ) -> None:
     """Serve an OpenAI-compatible API and a playground."""
-    try:
+    with needs_extra("serve"):
         import uvicorn
 
         from redraft.server.access import is_loopback
         from redraft.server.app import Service
-    except ModuleNotFoundError as error:
-        raise RedraftError(f"serve needs {error.name}; install the extra: pip install '.[serve]'") from None
 
     require(api_key or is_loopback(host), f"serving on {host!r} needs --api-key or REDRAFT_API_KEY")
     listener = _bind(host, port)  # before the model loads, which may take minutes

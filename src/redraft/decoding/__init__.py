@@ -2,14 +2,21 @@
 
 from contextlib import suppress
 
-from redraft.decoding.commit_rules import Factor, Threshold, Vanilla
+from redraft.decoding.commit_rules import Entropy, Factor, Hierarchical, Threshold, Vanilla
 from redraft.decoding.decoder import Decoder
+from redraft.decoding.dream import Dream
+from redraft.decoding.edit import Edit
 from redraft.decoding.rdd import RDD
+from redraft.decoding.redraft import Redraft
+from redraft.decoding.saber import Saber
 from redraft.decoding.spd import SPD
 from redraft.errors import require
 from redraft.settings import build, require_known
 
-DECODERS: dict[str, type[Decoder]] = {cls.name: cls for cls in (Vanilla, Threshold, Factor, SPD, RDD)}
+DECODERS: dict[str, type[Decoder]] = {
+    cls.name: cls
+    for cls in (Vanilla, Threshold, Factor, Hierarchical, Entropy, Dream, Saber, Edit, SPD, RDD, Redraft)
+}
 
 
 def parse_decoder(spec: str | Decoder) -> Decoder:

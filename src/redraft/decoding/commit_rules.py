@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from redraft.decoding.canvas import Canvas, Floats
-from redraft.decoding.decoder import Decoder, Read, Steps, or_most_confident
+from redraft.decoding.canvas import Canvas, Floats, Ints
+from redraft.decoding.decoder import Decoder, Prediction, Read, Steps, or_most_confident, ranks
 from redraft.settings import check_range, check_types
 
 
 @dataclass(frozen=True)
 class CommitRule(Decoder):
-    def select(self, confidence: Floats, steps_left: int) -> NDArray[np.bool_]:
+    def certainty(self, prediction: Prediction) -> Floats:
+        return prediction.confidence
+
+    def select(self, certainty: Floats, masks: Ints, steps_left: int) -> NDArray[np.bool_]:
         raise NotImplementedError
 
     def step_budget(self, canvas: Canvas) -> int:
@@ -26,9 +29,10 @@ class CommitRule(Decoder):
             steps_left -= 1
         while len(masks := canvas.masks_in(block)):
             canvas.final = int(masks[0])
-            tokens, confidence, *_ = yield Read(block, masks)
-            chosen = or_most_confident(self.select(confidence, steps_left), confidence, canvas)
-            canvas.commit(masks[chosen], tokens[chosen], confidence[chosen])
+            prediction = yield Read(block, masks)
+            certainty = self.certainty(prediction)
+            chosen = or_most_confident(self.select(certainty, masks, steps_left), certainty, canvas)
+            canvas.commit(masks[chosen], prediction.tokens[chosen], prediction.confidence[chosen])
             steps_left -= 1
 
 
@@ -46,8 +50,8 @@ class Vanilla(CommitRule):
     def step_budget(self, canvas: Canvas) -> int:
         return self.steps or canvas.grid.size
 
-    def select(self, confidence: Floats, steps_left: int) -> NDArray[np.bool_]:
-        return _ranks(confidence) <= math.ceil(len(confidence) / steps_left)
+    def select(self, certainty: Floats, masks: Ints, steps_left: int) -> NDArray[np.bool_]:
+        return ranks(certainty) <= math.ceil(len(masks) / steps_left)
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,8 @@ class Threshold(CommitRule):
         check_types(self)
         check_range(self, "threshold", 0, 1)
 
-    def select(self, confidence: Floats, steps_left: int) -> NDArray[np.bool_]:
-        return confidence >= self.threshold
+    def select(self, certainty: Floats, masks: Ints, steps_left: int) -> NDArray[np.bool_]:
+        return certainty >= self.threshold
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,45 @@ class Factor(CommitRule):
         check_types(self)
         check_range(self, "factor", 0)
 
-    def select(self, confidence: Floats, steps_left: int) -> NDArray[np.bool_]:
+    def select(self, certainty: Floats, masks: Ints, steps_left: int) -> NDArray[np.bool_]:
         # The left side grows with n, so the ranks that pass are the top ones.
-        return (_ranks(confidence) + 1) * (1 - confidence) < self.factor
+        return (ranks(certainty) + 1) * (1 - certainty) < self.factor
 
 
-def _ranks(confidence: Floats) -> NDArray[np.int64]:
-    """1 for the most confident; ties go to the left."""
-    return (-confidence).argsort(kind="stable").argsort() + 1
+@dataclass(frozen=True)
+class Hierarchical(CommitRule):
+    """dInfer: every confident mask, and the best of each run of masks unless it is below `low_threshold`."""
+
+    name = "hierarchical"
+    threshold: float = 0.95
+    low_threshold: float = 0.2
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        check_range(self, "threshold low_threshold", 0, 1)
+
+    def select(self, certainty: Floats, masks: Ints, steps_left: int) -> NDArray[np.bool_]:
+        chosen = certainty > self.threshold
+        for run in np.split(np.arange(len(masks)), np.flatnonzero(np.diff(masks) > 1) + 1):
+            best = run[certainty[run].argmax()]
+            chosen[best] |= certainty[best] > self.low_threshold
+        return chosen
+
+
+@dataclass(frozen=True)
+class Entropy(CommitRule):
+    """dParallel: every mask whose prediction has at most `threshold` nats of entropy."""
+
+    name = "entropy"
+    reads_spread = True
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        check_range(self, "threshold", 0)
+
+    def certainty(self, prediction: Prediction) -> Floats:
+        return -prediction.entropy
+
+    def select(self, certainty: Floats, masks: Ints, steps_left: int) -> NDArray[np.bool_]:
+        return -certainty <= self.threshold

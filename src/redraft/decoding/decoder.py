@@ -38,10 +38,9 @@ Steps = Generator[Read, Prediction, None]
 class Decoder:
     name: ClassVar[str]
     revises: ClassVar[bool] = False  # whether a committed token can change again
-
-    @property
-    def reads_spread(self) -> bool:
-        return False
+    reads_spread: ClassVar[bool] = False
+    # Published as one block with no cache, which on a bidirectional model are then its defaults.
+    whole_answer: ClassVar[bool] = False
 
     @property
     def reach(self) -> int:
@@ -82,3 +81,8 @@ def or_most_confident(chosen: NDArray[np.bool_], confidence: Floats, canvas: Can
         return chosen
     canvas.fallbacks += 1
     return confidence.argmax(axis=0, keepdims=True)
+
+
+def ranks(certainty: Floats) -> Ints:
+    """1 for the most certain; ties go to the left."""
+    return (-certainty).argsort(kind="stable").argsort() + 1

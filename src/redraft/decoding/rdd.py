@@ -22,6 +22,7 @@ class RDD(Decoder):
     recovery_factor: float | None = None
     rollbacks: int = 1
     sensitivity: float = 1.0
+    random: bool = False  # the ablation: as many tokens are re-masked, but blind to confidence
 
     def __post_init__(self) -> None:
         check_types(self)
@@ -53,5 +54,5 @@ class RDD(Decoder):
         positions = np.array(blocks)
         decoded = positions[~canvas.masked[positions]]
         kept = canvas.rng.random(len(decoded)) < canvas.confidence[decoded] ** self.sensitivity
-        canvas.remask(decoded[~kept])
+        canvas.remask(decoded[~(canvas.rng.permutation(kept) if self.random else kept)])
         canvas.rollbacks += 1

@@ -7,7 +7,7 @@ import numpy as np
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.decoder import Read
 
-Cache = Literal["none", "prefix", "dual"]
+Cache = Literal["none", "prefix", "dual", "features"]
 PREFILL_TOKENS = 2048
 
 
@@ -39,7 +39,7 @@ def bidirectional_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, re
     """Everything when the window has moved; in between, Fast-dLLM's approximations."""
     rows = _rows(read, shift)
     start, stop = 0, canvas.length
-    if cache != "none" and not refresh:
+    if cache in ("prefix", "dual") and not refresh:
         start = min(read.window.start, int(rows[0]))
         stop = read.window.stop if cache == "dual" else canvas.length
     return Span(start, stop, np.full(stop - start, canvas.length), rows)

@@ -132,9 +132,19 @@ class FusedRunner(Runner):
             shared = None if module.shared is None else _mlp(module.shared, x)
         bias = router.expert_bias if moe.scoring == "sigmoid" else None
         few = len(x) <= FEW_POSITIONS
-        logits = matmul.linear(exact, router.weight, in_parts=True) if few else (exact @ router.weight.T)[:, None]
+        logits = (
+            matmul.linear(exact, router.weight, in_parts=True) if few else (exact @ router.weight.T)[:, None]
+        )
         routes = routing.route(
-            logits, router.skew(len(x)), bias, step.slots, counts, moe.top_k, moe.groups, moe.top_groups, moe.scale
+            logits,
+            router.skew(len(x)),
+            bias,
+            step.slots,
+            counts,
+            moe.top_k,
+            moe.groups,
+            moe.top_groups,
+            moe.scale,
         )
         inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
         routed = matmul.experts_down(*_operands(module.experts_down, inner), routes)

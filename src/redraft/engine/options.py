@@ -13,7 +13,8 @@ class Options:
 
     max_tokens: int | None = None
     decoder: str | Decoder | None = None
-    cache: Cache = "dual"
+    cache: Cache | None = None
+    refresh_every: tuple[int, ...] = ()  # under the features cache: steps for the prompt, and for the answer
     block_size: int | None = None
     stop: tuple[str, ...] = ()
     suffix: str = ""
@@ -29,6 +30,10 @@ class Options:
         check_range(self, "max_tokens block_size", 1)
         check_range(self, "temperature top_k", 0)
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}")
+        steps = self.refresh_every
+        require(
+            not steps or (len(steps) == 2 and min(steps) > 0), "refresh_every must be two positive integers"
+        )
         require(all(self.stop), "a stop string cannot be empty")
 
 

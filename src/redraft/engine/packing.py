@@ -32,7 +32,8 @@ def pack(canvases: Sequence[Canvas], spans: Sequence[Span], bases: Sequence[int]
         rows = span.rows + (offset - span.start)
         columns.append((canvas.inputs[fed], canvas.beliefs[fed], positions, positions + base, rows))
         offset += len(positions)
-    return PackedStep(spans, bases, *map(np.concatenate, zip(*columns, strict=True)))
+    tokens, beliefs, positions, slots, rows = map(np.concatenate, zip(*columns, strict=True))
+    return PackedStep(spans, bases, tokens, beliefs, positions, slots, rows)
 
 
 def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:

@@ -49,7 +49,9 @@ class Request:
         self.config = config = checkpoint.config
         self.options = options
         self.decoder = parse_decoder(options.decoder or default)
-        max_tokens, length, grid, suffix = measure(prompt, options, checkpoint)
+        whole = self.decoder.whole_answer and config.attention == "full"
+        self.cache = options.cache or ("none" if whole else "dual")
+        max_tokens, length, grid, suffix = measure(prompt, options, checkpoint, whole)
         require(
             config.mask_id is not None or not (self.decoder.revises or (options.block_size or 1) > 1),
             f"{checkpoint.name} is autoregressive, so leave decoder and block_size unset",
@@ -66,7 +68,7 @@ class Request:
             mask_id=config.mask_id or 0,
             stop_ids=stop_ids,
             seed=int(seed) % 2**64,
-            anchored=config.shift and config.attention == "full" and options.cache != "none",
+            anchored=config.shift and config.attention == "full" and self.cache in ("prefix", "dual"),
             suffix=suffix,
         )
         self.output = Output(checkpoint.tokenizer, stop_ids, options.stop, max_tokens)
@@ -82,7 +84,7 @@ class Request:
         self._cached_window: range | None = None
 
     def next_span(self) -> Span:
-        canvas, read, cache, shift = self.canvas, self.read, self.options.cache, self.config.shift
+        canvas, read, cache, shift = self.canvas, self.read, self.cache, self.config.shift
         if self.config.attention == "block_causal":
             return block_causal_span(canvas, read, cache, shift)
         return bidirectional_span(canvas, read, cache, shift, refresh=read.window != self._cached_window)
@@ -141,12 +143,18 @@ class Extent(NamedTuple):
     suffix: list[int]
 
 
-def measure(prompt: Sequence[int], options: Options, checkpoint: Checkpoint) -> Extent:
+def measure(
+    prompt: Sequence[int], options: Options, checkpoint: Checkpoint, one_block: bool = False
+) -> Extent:
     """Refuses a prompt that the model cannot read, or that leaves too little room."""
     config = checkpoint.config
     check_token_ids(prompt, config)
     require(
         not options.suffix or config.attention == "full", "suffix needs a bidirectional model, such as LLaDA"
+    )
+    require(
+        options.cache != "features" or config.attention == "full",
+        "the features cache is for bidirectional models; this one's own cache is exact, so leave cache unset",
     )
     suffix = checkpoint.tokenizer.encode_reply(options.suffix) if options.suffix else []
     room = config.context - len(prompt) - len(suffix)
@@ -156,7 +164,8 @@ def measure(prompt: Sequence[int], options: Options, checkpoint: Checkpoint) -> 
         f"the prompt's {len(prompt) + len(suffix)} tokens plus max_tokens={max_tokens} exceed the model's "
         f"context of {config.context}; shorten the prompt or lower max_tokens",
     )
-    grid = config.block_grid(len(prompt), min(options.block_size or config.block_size, config.context))
+    block_size = options.block_size or (max_tokens if one_block else config.block_size)
+    grid = config.block_grid(len(prompt), min(block_size, config.context))
     end = len(prompt) + max_tokens
     length = end + len(suffix) if suffix else min(grid.end(end - 1), config.context)
     return Extent(max_tokens, length, grid, suffix)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from redraft.decoding.canvas import Floats
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
+from redraft.engine.features import FeatureCache
 from redraft.engine.kv import KVPool
 from redraft.engine.packing import PackedStep, pack_requests
 from redraft.engine.request import Request
@@ -24,13 +26,34 @@ class Runner:
     def __init__(self, model: Transformer, pool: KVPool) -> None:
         self.model, self.pool = model, pool
         self.device = pool.memory.device
+        self._features: WeakKeyDictionary[Request, FeatureCache] = WeakKeyDictionary()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
-        reduced = self.run(pack_requests(batch))
-        columns = [*reduced]
-        columns[0], columns[2] = reduced[:4:2].astype(np.int64)
-        bounds = pairwise(accumulate((len(span.rows) for _, span in batch), initial=0))
-        return [Prediction(*(column[start:stop] for column in columns)) for start, stop in bounds]
+        apart = {
+            request: self._with_features(request, span)
+            for request, span in batch
+            if request.cache == "features"
+        }
+        together = [(request, span) for request, span in batch if request not in apart]
+        predictions = _split(self.run(pack_requests(together)), together) if together else iter(())
+        return [apart.get(request) or next(predictions) for request, _ in batch]
+
+    @torch.inference_mode()
+    def _with_features(self, request: Request, span: Span) -> Prediction:
+        canvas, step = request.canvas, pack_requests([(request, span)])
+        if request not in self._features:
+            self._features[request] = FeatureCache(
+                self.model, canvas.length, canvas.prompt_length, self.pool.memory.dtype
+            )
+        # The paper's settings for Dream, and for LLaDA.
+        intervals = request.options.refresh_every or ((100, 8) if self.model.config.shift else (50, 7))
+        due = (request.steps % interval == 0 for interval in intervals)
+        hidden = self._features[request].hidden(self._to_device(step.tokens), self._beliefs(step), *due)
+        return next(
+            _split(
+                self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.spread), [(request, span)]
+            )
+        )
 
     @torch.inference_mode()
     def run(self, step: PackedStep) -> Floats:
@@ -42,9 +65,8 @@ class Runner:
         fed = len(step.tokens)
         integers = self._to_device(np.concatenate([step.tokens, step.positions, step.slots, step.rows]))
         tokens, positions, slots, rows = integers.tensor_split([fed, 2 * fed, 3 * fed])
-        # A masked position's token is the mask's, so only beliefs in between need the hybrid embedding.
-        beliefs = self._to_device(step.beliefs) if (step.beliefs % 1).any() else None
-        return self.model(tokens, beliefs, positions, self.pool.attends(step.spans, step.bases, slots), rows)
+        attends = self.pool.attends(step.spans, step.bases, slots)
+        return self.model(tokens, self._beliefs(step), positions, attends, rows)
 
     def reduce(self, hidden: Tensor, sampling: Floats | None, spread: bool) -> Floats:
         reduced = torch.empty(6 if spread else 4, len(hidden), device=self.device)
@@ -60,5 +82,16 @@ class Runner:
         size = max(self.logits_at_once // self.model.config.vocab_size // 32, 1) * 32
         return (slice(start, start + size) for start in range(0, rows, size))
 
+    def _beliefs(self, step: PackedStep) -> Tensor | None:
+        """A masked position's token is the mask's, so only beliefs in between need the hybrid embedding."""
+        return self._to_device(step.beliefs) if (step.beliefs % 1).any() else None
+
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def _split(reduced: Floats, batch: Sequence[tuple[Request, Span]]) -> Iterator[Prediction]:
+    columns = [*reduced]
+    columns[0], columns[2] = reduced[:4:2].astype(np.int64)
+    for start, stop in pairwise(accumulate((len(span.rows) for _, span in batch), initial=0)):
+        yield Prediction(*(column[start:stop] for column in columns))

@@ -56,7 +56,7 @@ class Scheduler:
         batch: list[tuple[Request, Span]] = []
         tokens = 0
         for request in self.running:
-            if not request.forwards and request.options.cache != "none" and self.prefixes.max_entries:
+            if not request.forwards and request.cache != "none" and self.prefixes.max_entries:
                 self._reuse_prefix(request)
             span = request.next_span()
             tokens += span.stop - span.start

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ExpertLinear = Callable[[Tensor, int], Tensor]
+ExpertLinear = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, how many each has)
 
 
 def hybrid_embedding(tokens: Tensor, mask: Tensor, beliefs: Tensor) -> Tensor:
@@ -59,15 +59,16 @@ def route_sigmoid(
 
 
 def mix_experts(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: ExpertLinear, down: ExpertLinear
+    x: Tensor, weights: Tensor, experts: Tensor, count: int, gate_up: ExpertLinear, down: ExpertLinear
 ) -> Tensor:
-    """Sorts the tokens by expert, so that each touched expert is read once."""
+    """Sorts the tokens by expert, so that each of the `count` is read at most once."""
     chosen, order = experts.flatten().sort(stable=True)
-    touched, counts = (values.tolist() for values in chosen.unique_consecutive(return_counts=True))
+    counts = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device)).diff()
+    outputs = down(swiglu(gate_up(x.index_select(0, order // experts.shape[1]), counts)), counts)
+    by_token = outputs.index_select(0, order.argsort()).unflatten(0, experts.shape)
+    return (by_token * weights[..., None]).sum(dim=1)
 
-    def by_expert(linear: ExpertLinear, rows: Tensor) -> Tensor:
-        return torch.cat(list(map(linear, rows.split(counts), touched)))
 
-    tokens = order // experts.shape[1]
-    outputs = by_expert(down, swiglu(by_expert(gate_up, x[tokens])))
-    return (outputs[order.argsort()].unflatten(0, experts.shape) * weights[..., None]).sum(dim=1)
+def by_expert(linear: Callable[[Tensor, int], Tensor], x: Tensor, counts: Tensor) -> Tensor:
+    touched = {expert: rows for expert, rows in enumerate(counts.tolist()) if rows}
+    return torch.cat(list(map(linear, x.split(list(touched.values())), touched)))

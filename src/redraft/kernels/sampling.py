@@ -28,7 +28,9 @@ def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.i
     return (state % NOISE_OFFSETS).astype(np.int64)
 
 
-def reduce_logits(logits: Tensor, sampling: Sampling | None, mask_id: int | None, spread: bool = False) -> Tensor:
+def reduce_logits(
+    logits: Tensor, sampling: Sampling | None, mask_id: int | None, spread: bool = False
+) -> Tensor:
     """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered.
 
     `spread` adds two more: the entropy, and the top probability less the second. `logits` is used up.

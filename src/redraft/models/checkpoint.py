@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from redraft.errors import RedraftError, require
+from redraft.errors import RedraftError, one_line, require
 from redraft.files import read_json
 from redraft.models.config import Attention, Grid, ModelConfig
 from redraft.models.families import LLADA2, Family, Json, family_of
@@ -41,12 +41,17 @@ class Checkpoint:
             r"(?<![a-z])dmax[-_](math[-_]|coder[-_])?16b", self.name.lower()
         ):
             return f"spd:threshold={0.65 if 'coder' in self.name.lower() else 0.5}"
+        if self.family is LLADA2 and re.search(r"llada-?2\.1", self.name.lower()):
+            return "edit"
         return self.family.safe_decoder
 
 
-def open_checkpoint(model: str | Path, **overrides: Any) -> Checkpoint:
-    """`model` is an embedded model's name, a folder or a hub id; `overrides` are ModelConfig traits."""
-    folder = _locate(model)
+def open_checkpoint(model: str | Path, with_code: bool = False, **overrides: Any) -> Checkpoint:
+    """`model` is an embedded model's name, a folder or a hub id; `overrides` are ModelConfig traits.
+
+    `with_code` downloads the family's modelling code too, to be copied beside new weights.
+    """
+    folder = _locate(model, ("*.py",) if with_code else ())
     name = _short_name(model, folder)
     require((folder / "config.json").exists(), f"{folder} has no config.json; name a checkpoint's folder")
     raw = read_json(folder / "config.json")
@@ -65,7 +70,7 @@ def open_checkpoint(model: str | Path, **overrides: Any) -> Checkpoint:
     return Checkpoint(name, folder, family, config, tokenizer, _stop_ids(folder, family, tokenizer), record)
 
 
-def _locate(model: str | Path) -> Path:
+def _locate(model: str | Path, more_files: tuple[str, ...]) -> Path:
     if model in EMBEDDED:
         return ASSETS / model
     folder = Path(model).expanduser()
@@ -75,10 +80,10 @@ def _locate(model: str | Path) -> Path:
         isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model),
         f"no model {str(model)!r}; give a folder, a hub id such as Zigeng/DMax-16B, tiny or tiny-base",
     )
-    return _download(str(model))
+    return _download(str(model), more_files)
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, more_files: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -92,16 +97,17 @@ def _download(repository: str) -> Path:
         try:
             return Path(snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=LateBar))
         except Exception as error:  # the hub's HTTP client, and so its errors, change between versions
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise RedraftError(
-                f"{repository} is not a folder and cannot be downloaded ({cause}); "
+                f"{repository} is not a folder and cannot be downloaded ({one_line(error)}); "
                 "check the name, the connection and `hf auth login`"
             ) from None
 
     # An unsupported model is refused before its weights are fetched.
     raw = read_json(fetch("config.json") / "config.json")
     family_of(raw).configure(raw)
-    return fetch(*DESCRIPTION_FILES, RECORD_FILE, "model*.safetensors", "model.safetensors.index.json")
+    return fetch(
+        *DESCRIPTION_FILES, *more_files, RECORD_FILE, "model*.safetensors", "model.safetensors.index.json"
+    )
 
 
 def _short_name(model: str | Path, folder: Path) -> str:

@@ -1,7 +1,5 @@
 """The modules that hold weights. Norms and routers are float32; the rest take the model's dtype."""
 
-from contextlib import nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,17 +22,18 @@ class Embedding(nn.Module):
         return reference.hybrid_embedding(hard, self.weight[self.mask_id].float(), beliefs)
 
 
-class Linear(nn.Module):
+class Linear(nn.Linear):
     """One or more projections of the same input, fused."""
 
     def __init__(self, inputs: int, *parts: int, bias: bool = False) -> None:
-        super().__init__()
+        super().__init__(inputs, sum(parts), bias)
         self.parts = parts
-        self.weight = nn.Parameter(torch.empty(sum(parts), inputs))
-        self.bias = nn.Parameter(torch.empty(sum(parts))) if bias else None
+
+    def reset_parameters(self) -> None:
+        """Weights always come from a checkpoint."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        return F.linear(_as_input(x, self.weight), self.weight, self.bias)
 
 
 class Head(Linear):
@@ -54,8 +53,18 @@ class ExpertLinear(nn.Module):
         self.parts = parts
         self.weight = nn.Parameter(torch.empty(experts, sum(parts), inputs))
 
-    def forward(self, x: Tensor, expert: int) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight[expert])
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        """`x` is sorted by expert, and `counts` says how many of its rows each has."""
+        x, weight = _as_input(x, self.weight), self.weight
+        if x.is_cuda and x.dtype == torch.bfloat16 and not any(size % 8 for size in weight.shape[1:]):
+            return F.grouped_mm(x, weight.to(x.dtype).mT, offs=counts.cumsum(0, dtype=torch.int32))
+        weights = weight.unbind()  # indexing would give each expert a gradient the size of them all
+        return reference.by_expert(lambda rows, expert: F.linear(rows, weights[expert]), x, counts)
+
+
+def _as_input(x: Tensor, weight: Tensor) -> Tensor:
+    mixed = torch.is_autocast_enabled(x.device.type) if not x.is_meta else False
+    return x.to(torch.bfloat16 if mixed else weight.dtype)
 
 
 class RMSNorm(nn.Module):
@@ -83,7 +92,7 @@ class Router(nn.Module):
         return None
 
     def logits(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False) if self.weight.requires_grad else nullcontext():
+        with torch.autocast(x.device.type, enabled=False):
             return F.linear(x, self.weight, self.skew(len(x)))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Where each of the model's tensors lies in a published checkpoint."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -28,9 +28,11 @@ def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dic
     }
 
 
-def published_tensors(model: Transformer, names: Names) -> dict[str, Tensor]:
-    """Views of the model's tensors under their published names."""
-    state = model.state_dict()
+def published_tensors(
+    model: Transformer, names: Names, state: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """Views of the model's tensors, or of a `state` like its own, under their published names."""
+    state = state or model.state_dict()
     return {
         piece.name: state[key][piece.region]
         for key, pieces in layout(model, names).items()

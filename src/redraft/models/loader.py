@@ -1,5 +1,6 @@
 """Builds a transformer and fills it, one module at a time, straight on its device."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -38,7 +39,9 @@ def load_model(
     device: torch.device,
     dtype: torch.dtype,
     finish: Finish = lambda path, module: module,
+    finish_layer: Callable[[nn.Module], None] | None = None,
 ) -> Transformer:
+    """`finish_layer` gets each layer as soon as it is whole, and before the next takes any memory."""
     if f"{names['head'][0]}.weight" in weights.shapes:
         config = replace(config, tied=False)  # some tied checkpoints store the head all the same
     model = build_empty(config)
@@ -49,7 +52,8 @@ def load_model(
     if config.tied:
         del modules["head"]
     # Largest first, so that the largest passing copies are made while memory is still empty.
-    for path in sorted(modules, key=lambda path: -modules[path].get_parameter("weight").numel()):
+    by_size = sorted(modules, key=lambda path: -modules[path].get_parameter("weight").numel())
+    for path in list(modules) if finish_layer else by_size:
         module = modules.pop(path)
         return_freed_memory()
         kept = torch.float32 if isinstance(module, RMSNorm | Router) else dtype
@@ -65,6 +69,9 @@ def load_model(
         if config.tied and path == "embedding":
             model.head.weight = module.get_parameter("weight")
             model.set_submodule("head", finish("head", model.head))
+        layer = re.match(r"(layers\.\d+)\.", path)
+        if finish_layer and layer and not any(rest.startswith(layer[0]) for rest in modules):
+            finish_layer(model.get_submodule(layer[1]))
     del module
     return_freed_memory()
     model.frequencies = model.frequencies.to(device)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from redraft.kernels import cpu
+from redraft.kernels import cpu, reference
 from redraft.kernels.quantization import Mode
 from redraft.models.layers import ExpertLinear, Head, Linear
 
@@ -12,8 +12,10 @@ class Packed(nn.Module):
         super().__init__()
         self.products = products
 
-    def forward(self, x: Tensor, expert: int = 0) -> Tensor:
-        return self.products[expert](x)
+    def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
+        if counts is None:
+            return self.products[0](x)
+        return reference.by_expert(lambda rows, expert: self.products[expert](rows), x, counts)
 
 
 def pack_for_cpu(module: Linear | ExpertLinear, mode: Mode | None) -> nn.Module:

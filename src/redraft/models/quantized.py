@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from redraft.kernels.quantization import Mode, Quantized, quantize, row_slices, spread
+from redraft.kernels.reference import by_expert
 from redraft.models.layers import ExpertLinear, Head, Linear
 
 
@@ -31,8 +32,12 @@ class QuantizedLinear(nn.Module):
     def prepare(self, x: Tensor) -> Tensor:
         return spread(x) if self.spreads else x
 
-    def forward(self, x: Tensor, expert: int | None = None) -> Tensor:
-        weight = self.quantized if expert is None else self.quantized.select(expert)
+    def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
+        if counts is None:
+            return self._multiply(x, self.quantized)
+        return by_expert(lambda rows, expert: self._multiply(rows, self.quantized.select(expert)), x, counts)
+
+    def _multiply(self, x: Tensor, weight: Quantized) -> Tensor:
         x = self.prepare(x.to(self.dtype)).float()
         y = torch.cat(
             [F.linear(x, weight.select(rows).dequantize()) for rows in row_slices(weight.codes)], dim=-1

@@ -57,7 +57,9 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weights, experts = self.router(x)
-        routed = reference.mix_experts(x, weights, experts, self.experts_gate_up, self.experts_down)
+        routed = reference.mix_experts(
+            x, weights, experts, self.router.config.experts, self.experts_gate_up, self.experts_down
+        )
         return routed if self.shared is None else routed + self.shared(x)
 
 

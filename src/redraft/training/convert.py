@@ -4,14 +4,13 @@ from pathlib import Path
 
 import tokenizers
 import torch
-from safetensors.torch import save_file
 
 from redraft.errors import require
 from redraft.files import new_folder, read_json, write_json
 from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, open_checkpoint
 from redraft.models.tokenizer import MASK_NAMES
 from redraft.models.weights import StoredWeights
-from redraft.training.output import copy_description
+from redraft.training.output import copy_description, save_weights
 
 MASK = MASK_NAMES[0]
 VOCAB_MULTIPLE = 64  # keeps the head's product aligned
@@ -35,12 +34,14 @@ def convert(model: str, output: Path, block_size: int = 32) -> None:
         tensors = {name: torch.empty(shape, dtype=weights.dtype) for name, shape in weights.shapes.items()}
         for name, tensor in tensors.items():
             weights.read_into(tensor, name)
-        for name in tensors.keys() & {f"{source.family.names[part][0]}.weight" for part in ("embedding", "head")}:
+        for name in tensors.keys() & {
+            f"{source.family.names[part][0]}.weight" for part in ("embedding", "head")
+        }:
             # The mean row's logit is the mean logit, so a new token never wins.
             mean = tensors[name][: min(mask_id, known)].float().mean(dim=0).to(weights.dtype)
             tensors[name] = torch.cat([tensors[name], mean.expand(vocab_size - known, -1)])
             tensors[name][mask_id] = mean
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        save_weights(tensors, folder)
 
         added = {"mask_token_id": mask_id, "vocab_size": vocab_size}
         write_json(folder / "config.json", read_json(folder / "config.json") | added)
@@ -56,4 +57,4 @@ def _add_mask(folder: Path) -> int:
     backend.add_special_tokens([MASK])
     backend.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", settings | {"mask_token": MASK})
-    return backend.token_to_id(MASK)
+    return backend.get_vocab()[MASK]

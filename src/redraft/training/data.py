@@ -1,5 +1,6 @@
 """Examples as token ids, and the order in which a run meets them."""
 
+import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 
 from redraft.errors import require
 from redraft.models.checkpoint import Checkpoint
-from redraft.rows import Row
-from redraft.training.distill import DISTILLED_KEY, DISTILLED_VERSION, question_of
+from redraft.rows import Columns, Row, read_rows
+from redraft.training.distill import DISTILLED_KEY, DISTILLED_VERSION
+from redraft.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 BUCKET_BATCHES = 32
 
@@ -20,18 +24,23 @@ class Example(NamedTuple):
     prompt_length: int
 
 
+def read_examples(data: str, recipe: Recipe, source: Checkpoint, most: int | None = None) -> list[Example]:
+    """An example that is too long is left out and counted: cut short, it would teach the model to stop."""
+    rows = read_rows(data, Columns(recipe.prompt_column, recipe.response_column))[:most]
+    examples = [encode_example(row, source) for row in rows]
+    limit = min(recipe.max_length, source.config.context)
+    kept = [example for example in examples if len(example.tokens) <= limit]
+    require(kept, f"every example in {data} is longer than {limit} tokens; raise max_length")
+    if len(kept) < len(examples):
+        log.warning("%s: left out %d examples longer than %d tokens", data, len(examples) - len(kept), limit)
+    return kept
+
+
 def encode_example(row: Row, checkpoint: Checkpoint) -> Example:
     with row.blamed():
         require(row.get(DISTILLED_KEY) in (None, DISTILLED_VERSION), "a later Redraft wrote this; upgrade")
-        messages, question = row.messages(), question_of(row)
-        reply = (
-            messages[-1].get("content") if len(question) < len(messages) else row.get("response", "answer")
-        )
-        require(
-            isinstance(reply, str), 'a row needs a "response" (text), or messages that end with the assistant'
-        )
-        prompt = checkpoint.tokenizer.encode_chat(question)
-        tokens = [*prompt, *checkpoint.tokenizer.encode_reply(reply), checkpoint.stop_ids[0]]
+        prompt = checkpoint.tokenizer.encode_chat(row.question())
+        tokens = [*prompt, *checkpoint.tokenizer.encode_reply(row.response()), checkpoint.stop_ids[0]]
     return Example(np.array(tokens, np.int32), len(prompt))
 
 

@@ -1,124 +1,131 @@
-"""What is masked, what is supervised, and the loss."""
+"""What each objective masks and supervises. Nothing here needs the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint as recompute
 
 from redraft.grid import BlockGrid
 from redraft.models.checkpoint import Checkpoint
-from redraft.models.transformer import Transformer
-from redraft.training.batch import Batch, Noised, collate
+from redraft.training.batch import Noised
 from redraft.training.data import Example
 from redraft.training.recipe import Recipe
 
-LOGITS_AT_ONCE = 2**24
+Mask = NDArray[np.bool_]
 
 
-def noise(
-    example: Example,
-    recipe: Recipe,
-    grid: BlockGrid,
-    reply_end: int,
-    checkpoint: Checkpoint,
-    rng: np.random.Generator,
-) -> Noised:
-    """Pads the reply with end tokens to `reply_end` or beyond, and masks part of it."""
-    start = example.prompt_length
-    supervised_end = max(grid.end(reply_end - 1), len(example.tokens) + recipe.eos_tokens)
-    clean = np.full(grid.end(supervised_end - 1), checkpoint.stop_ids[-1])
-    clean[: len(example.tokens)] = example.tokens
+@dataclass
+class Noiser:
+    """One example's noise at one step, from a random stream of its own."""
 
-    masked = np.zeros(len(clean), bool)
-    masked[start:] = _draw_masks(np.arange(start, len(clean)), grid, recipe, rng)
-    # OPUT supervises unmasked positions too: that is what teaches a model to revise them.
-    supervised = masked.copy() if recipe.objective == "masked" else np.arange(len(clean)) >= start
-    supervised[supervised_end:] = False
-    noisy = np.where(masked, checkpoint.config.mask_id or 0, clean)
-    return Noised(clean, noisy, masked, supervised / max(supervised.sum(), 1), start, grid)
+    recipe: Recipe
+    source: Checkpoint
+    rng: np.random.Generator
 
+    def noise(self, example: Example, block_sizes: tuple[int, ...], longest_reply: int) -> list[Noised]:
+        return OBJECTIVES[self.recipe.objective](self, *self._padded(example, block_sizes, longest_reply))
 
-def _draw_masks(
-    positions: NDArray[np.int64], grid: BlockGrid, recipe: Recipe, rng: np.random.Generator
-) -> NDArray[np.bool_]:
-    """At one random rate, or in some blocks as a suffix, where no later token gives a result away."""
-    low, high = recipe.mask_ratio
-    scattered = rng.random(len(positions)) < rng.uniform(low, high)
-    ends, block = np.unique(grid.end(positions), return_inverse=True)
-    suffix = positions >= (ends - rng.integers(1, grid.size + 1, len(ends)))[block]
-    as_suffix = (rng.random(len(ends)) < recipe.suffix_share) | (grid.size == 1)
-    if recipe.suffix_gaps and grid.size > 1:
-        # Threshold decoding leaves such blocks: a finished start, and a few tokens committed far ahead.
-        suffix &= rng.random(len(positions)) >= (recipe.suffix_gaps * rng.random(len(ends)) ** 2)[block]
-    return np.where(as_suffix[block], suffix, scattered)
+    def masked(self, blank: Noised, reply: Mask) -> list[Noised]:
+        """LLaDA2's fine-tuning: the mean loss over the masks."""
+        masks = self._draw_masks(blank, self._draw_rate())
+        return [self._with(blank, masks, shares(masks & reply))]
 
+    def mdlm(self, blank: Noised, reply: Mask) -> list[Noised]:
+        """The likelihood bound: the masks' losses over the rate and the reply's length."""
+        rate = self._draw_rate()
+        masks = self._draw_masks(blank, rate)
+        return [self._with(blank, masks, masks * shares(reply) / rate)]
 
-@torch.no_grad()
-def roll_out(model: Transformer, examples: Sequence[Noised], seeds: Sequence[int] | None) -> list[Noised]:
-    """OPUT's on-policy noise: the current weights' predictions replace every mask.
+    def oput(self, blank: Noised, reply: Mask) -> list[Noised]:
+        """The mean loss over the whole reply. Half of the examples then have their masks filled in."""
+        return [self._with(blank, self._draw_masks(blank, self._draw_rate()), shares(reply))]
 
-    They are the argmax, or with `seeds`, one for each example, samples.
-    """
-    rolled = []
-    for index, (example, hidden) in enumerate(zip(examples, _at_masks(model, examples), strict=True)):
-        generator = torch.Generator(hidden.device).manual_seed(seeds[index]) if seeds else None
-        guesses = [
-            torch.multinomial(each, 1, generator=generator)[:, 0] if generator else each.argmax(dim=-1)
-            for each in _probabilities(model, hidden)
+    def dparallel(self, blank: Noised, reply: Mask) -> list[Noised]:
+        """One block, under a mask and under its complement. Those before it are clean, those after masked."""
+        positions = np.arange(len(reply))
+        end = int(self.rng.choice(np.unique(blank.grid.end(positions[reply]))))
+        blank = blank._replace(start=max(blank.grid.start(end - 1), blank.start))
+        if self.source.config.attention == "block_causal":  # which never sees the later ones
+            blank, positions = blank._replace(clean=blank.clean[:end]), positions[:end]
+        block = (blank.start <= positions) & (positions < end)
+        half = self.rng.random(len(positions)) < self._draw_rate()
+        return [
+            self._with(blank, masks | (positions >= end), shares(masks & reply[: len(masks)]))
+            for masks in (block & half, block & ~half)
         ]
-        noisy = example.noisy.copy()
-        noisy[example.masked] = torch.cat(guesses).cpu().numpy()
-        rolled.append(example._replace(noisy=noisy))
-    return rolled
+
+    def scramble(self, example: Noised, share: float = 1.0) -> Noised:
+        """Uniform noise: random tokens in place of the masks."""
+        config, length = self.source.config, len(example.noisy)
+        tokens = self.rng.integers(config.vocab_size - 1, size=length)
+        tokens += tokens >= (config.mask_id or 0)
+        chosen = example.masked & (self.rng.random(length) < share)
+        return example._replace(noisy=np.where(chosen, tokens, example.noisy))
+
+    def freshen(self, example: Noised) -> Noised:
+        """Masks the last blocks of some windows again, as when the decoder has only just opened them."""
+        positions, grid, windows = np.arange(len(example.noisy)), example.grid, example.windows
+        ends, window = np.unique(windows.end(positions), return_inverse=True)
+        blocks = self.rng.integers(1, max(windows.size // grid.size, 2), len(ends))
+        blocks *= (self.rng.random(len(ends)) < self.recipe.fresh_share) & (windows.size > grid.size)
+        fresh = (positions >= (ends - blocks * grid.size)[window]) & (positions >= example.start)
+        return example._replace(noisy=np.where(fresh, self.source.config.mask_id or 0, example.noisy))
+
+    def _padded(
+        self, example: Example, block_sizes: tuple[int, ...], longest_reply: int
+    ) -> tuple[Noised, Mask]:
+        """The example with end tokens to the end of its last supervised block, and what may be supervised."""
+        recipe, config, start = self.recipe, self.source.config, example.prompt_length
+        grid = config.block_grid(start, self._choose(block_sizes or (config.block_size,)))
+        windows = BlockGrid(grid.size * self._choose(recipe.windows), grid.end(start) - grid.size)
+        end = len(example.tokens)
+        # A bidirectional model sees its canvas's length, so it must learn to fill one with end tokens.
+        canvas_end = start + max(longest_reply, recipe.canvas) if config.attention == "full" else end
+        supervised_end = max(windows.end(canvas_end - 1), end + recipe.eos_tokens)
+        clean = np.full(grid.end(supervised_end - 1), self.source.stop_ids[-1])
+        clean[:end] = example.tokens
+        positions = np.arange(len(clean))
+        if config.attention == "full":
+            windows = BlockGrid(len(clean) - start, start)
+        blank = Noised(clean, clean, positions < 0, np.zeros(len(clean)), start, grid, windows)
+        return blank, (start <= positions) & (positions < supervised_end)
+
+    def _choose(self, options: tuple[int, ...]) -> int:
+        return options[self.rng.integers(len(options))]
+
+    def _draw_rate(self) -> float:
+        low, high = self.recipe.mask_ratio
+        return self.rng.uniform(low, high)
+
+    def _draw_masks(self, blank: Noised, rate: float) -> Mask:
+        """At one rate, or in some windows as a suffix, where no later token gives a result away."""
+        recipe, rng, size = self.recipe, self.rng, blank.windows.size
+        positions = np.arange(len(blank.clean))
+        masks = rng.random(len(positions)) < rate
+        if size == 1 and recipe.objective == "masked":
+            masks[:] = True
+        elif recipe.suffix_share:
+            ends, window = np.unique(blank.windows.end(positions), return_inverse=True)
+            suffix = positions >= (ends - rng.integers(1, size + 1, len(ends)))[window]
+            # Threshold decoding leaves such blocks: a finished start, and a few tokens committed far ahead.
+            suffix &= rng.random(len(positions)) >= (recipe.suffix_gaps * rng.random(len(ends)) ** 2)[window]
+            masks = np.where((rng.random(len(ends)) < recipe.suffix_share)[window], suffix, masks)
+        return masks & (positions >= blank.start)
+
+    def _with(self, blank: Noised, masks: Mask, weights: NDArray[np.float64]) -> Noised:
+        noisy = np.where(masks, self.source.config.mask_id or 0, blank.clean)
+        return blank._replace(noisy=noisy, masked=masks, weights=weights)
 
 
-@torch.no_grad()
-def rehearse(model: Transformer, examples: Sequence[Noised], threshold: float) -> list[Noised]:
-    """Unmasks what threshold decoding would commit next, then its fallback, with the true tokens.
-
-    What stays masked is where that decoder hesitates, which random masks seldom single out.
-    """
-    rehearsed = []
-    for example, hidden in zip(examples, _at_masks(model, examples), strict=True):
-        confidence = torch.cat([each.amax(dim=-1) for each in _probabilities(model, hidden)]).cpu().numpy()
-        doubtful = np.flatnonzero(example.masked)[confidence < threshold]
-        doubtful = doubtful[np.argsort(-confidence[confidence < threshold])]
-        _, fallbacks = np.unique(example.grid.end(doubtful), return_index=True)
-        masked = np.isin(np.arange(len(example.clean)), np.delete(doubtful, fallbacks))
-        supervised = masked & (example.weights > 0)
-        noisy, weights = np.where(masked, example.noisy, example.clean), supervised / max(supervised.sum(), 1)
-        rehearsed.append(example._replace(noisy=noisy, masked=masked, weights=weights))
-    return rehearsed
+OBJECTIVES: dict[str, Callable[[Noiser, Noised, Mask], list[Noised]]] = {
+    "masked": Noiser.masked,
+    "mdlm": Noiser.mdlm,
+    "oput": Noiser.oput,
+    "uniform": Noiser.oput,
+    "dparallel": Noiser.dparallel,
+}
 
 
-def _at_masks(model: Transformer, examples: Sequence[Noised]) -> Sequence[Tensor]:
-    """For each example, the hidden states that predict its masks."""
-    asking = [example._replace(weights=example.masked.astype(np.float64)) for example in examples]
-    counts = [int(example.masked.sum()) for example in examples]
-    return collate(asking, model.config, model.frequencies.device).hidden(model)[: sum(counts)].split(counts)
-
-
-def _probabilities(model: Transformer, hidden: Tensor) -> Iterator[Tensor]:
-    for rows in hidden.split(_rows_at_once(model)):
-        logits = model.head(rows)
-        logits[:, model.config.mask_id] = -torch.inf
-        yield logits.softmax(dim=-1)
-
-
-def loss(model: Transformer, batch: Batch) -> Tensor:
-    """The sum of the examples' losses. Logits are made a few rows at a time, and again for the gradient."""
-
-    def part(hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return (F.cross_entropy(model.head(hidden), targets, reduction="none") * weights).sum()
-
-    columns = batch.hidden(model), batch.targets, batch.weights
-    *earlier, last = zip(*(column.split(_rows_at_once(model)) for column in columns), strict=True)
-    return sum((recompute(part, *rows, use_reentrant=False) for rows in earlier), part(*last))
-
-
-def _rows_at_once(model: Transformer) -> int:
-    return max(LOGITS_AT_ONCE // model.config.vocab_size, 1)
+def shares(supervised: Mask) -> NDArray[np.float64]:
+    return supervised / max(supervised.sum(), 1)

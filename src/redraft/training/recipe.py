@@ -6,13 +6,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 from redraft.errors import RedraftError, require
+from redraft.files import decode_text
 from redraft.settings import build, check_range, check_types
 
 # The papers' settings, where they differ by objective.
+DMAX = {"learning_rate": 2e-6, "mask_ratio": (0.75, 0.75), "eos_tokens": 32}
 OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "masked": {"learning_rate": 1e-5, "mask_ratio": (0.3, 0.8), "eos_tokens": 0},
-    "oput": {"learning_rate": 2e-6, "mask_ratio": (0.75, 0.75), "eos_tokens": 32},
-}
+    "masked": {"learning_rate": 1e-5, "mask_ratio": (0.3, 0.8)},
+    "mdlm": {"learning_rate": 1e-5, "mask_ratio": (0.001, 1.0)},
+    "oput": DMAX,
+    "uniform": DMAX,
+    "dparallel": {
+        "learning_rate": 2e-5, "mask_ratio": (0.5, 0.5), "lora_rank": 128, "epochs": 6,
+        "warmup": 0, "decay": 0,
+    },
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,50 +37,81 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
+    """docs/training.md explains each setting."""
+
     model: str
     data: str
     output: str
-    objective: Literal["masked", "oput"]
+    objective: Literal["masked", "mdlm", "oput", "uniform", "dparallel"]
     learning_rate: float
     mask_ratio: tuple[float, ...]
-    eos_tokens: int
+    # Data
+    prompt_column: str | None = None
+    response_column: str | None = None
+    max_length: int = 2048
+    eos_tokens: int = 0
+    canvas: int = 0
+    # Noise
+    attention: Literal["full", "block_causal"] | None = None
+    block_size: int | None = None
+    curriculum: tuple[Stage, ...] = ()
+    windows: tuple[int, ...] = (1,)
     suffix_share: float = 0.0
     suffix_gaps: float = 0.0
     rehearse: float | None = None
     rollout: Literal["argmax", "sample"] = "argmax"
-    curriculum: tuple[Stage, ...] = ()
+    rounds: int = 1
+    random_share: float = 0.0
+    fresh_share: float = 0.0
+    entropy_weight: float = 2.0
+    entropy_temperature: float = 0.5
+    # Optimisation
+    lora_rank: int = 0
     epochs: float = 2.0
     steps: int | None = None
     batch_size: int = 8
-    max_length: int = 2048
     optimizer: Literal["adamw", "muon"] = "adamw"
     weight_decay: float = 0.01
     warmup: float = 0.03
     decay: float = 1.0
     clip: float = 1.0
     seed: int = 0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    # What does not change the weights
     decoder: str | None = None
     validation_data: str | None = None
+    validation_count: int = 256
     save_every: int = 500
     device: str | None = None
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    micro_batch_size: int | None = None
+    gradient_checkpointing: bool | None = None
     compile: bool = False
 
     def __post_init__(self) -> None:
         check_types(self)
-        check_range(self, "steps batch_size max_length save_every", 1)
-        check_range(self, "learning_rate eos_tokens epochs weight_decay warmup clip seed", 0)
+        check_range(self, "steps batch_size micro_batch_size max_length save_every block_size rounds", 1)
+        check_range(self, "validation_count", 1)
+        check_range(self, "learning_rate eos_tokens canvas epochs weight_decay warmup clip seed", 0)
+        check_range(self, "lora_rank entropy_weight", 0)
+        check_range(self, "entropy_temperature", 0.01)
         check_range(self, "suffix_share suffix_gaps rehearse decay", 0, 1)
         require(self.rehearse is None or self.objective == "masked", "rehearse is for the masked objective")
+        require(min(self.windows, default=0) > 0, "windows must list sizes of at least 1 block")
+        require(self.revises or self.windows == (1,), "windows is for the oput and uniform objectives")
         ratio = self.mask_ratio
         require(
             len(ratio) == 2 and 0 < ratio[0] <= ratio[1] <= 1, "mask_ratio must be [low, high] within (0, 1]"
         )
 
     @property
+    def revises(self) -> bool:
+        """Whether unmasked positions are supervised too, which is what teaches a model to revise them."""
+        return self.objective in ("oput", "uniform")
+
+    @property
     def copies(self) -> int:
-        """An example's second copy in an epoch is the one that the model's own predictions shape."""
-        return 2 if self.objective == "oput" or self.rehearse is not None else 1
+        """An example's second copy in an epoch is the one whose masks are filled in."""
+        return 2 if self.revises or self.rehearse is not None else 1
 
     def block_sizes(self, step: int) -> tuple[int, ...]:
         """Empty once the curriculum is over, and the model's own size applies."""
@@ -82,8 +121,8 @@ class Recipe:
 def load_recipe(path: Path | None = None, **flags: Any) -> Recipe:
     """Flags win over the TOML file, and the file over the objective's defaults."""
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
-    except ValueError as error:
+        values = tomllib.loads(decode_text(path.read_bytes(), path)) if path else {}
+    except tomllib.TOMLDecodeError as error:
         raise RedraftError(f"{path} is not valid TOML: {error}") from None
     values = (
         {"objective": "oput"} | values | {key: value for key, value in flags.items() if value is not None}
@@ -94,5 +133,4 @@ def load_recipe(path: Path | None = None, **flags: Any) -> Recipe:
         "curriculum must be a list of {until, block_sizes} tables",
     )
     values["curriculum"] = [build(Stage, stage, "curriculum key") for stage in stages]
-    defaults = OBJECTIVE_DEFAULTS.get(str(values["objective"]), OBJECTIVE_DEFAULTS["oput"])
-    return build(Recipe, defaults | values, "training setting")
+    return build(Recipe, OBJECTIVE_DEFAULTS.get(str(values["objective"]), DMAX) | values, "training setting")

@@ -1,31 +1,38 @@
 """The training loop, for every objective and family."""
 
-import logging
 import math
+import os
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from redraft.decoding import parse_decoder
-from redraft.devices import has_fast_bfloat16, pick_device
+from redraft.devices import has_fast_bfloat16, usable_memory
 from redraft.errors import require
-from redraft.models.checkpoint import open_checkpoint
-from redraft.models.loader import load_model
-from redraft.models.transformer import Transformer
-from redraft.models.weights import StoredWeights
-from redraft.rows import read_rows
-from redraft.training import objectives, output
-from redraft.training.batch import Noised, collate
-from redraft.training.data import BatchOrder, Example, encode_example
+from redraft.models.checkpoint import Checkpoint, open_checkpoint, with_traits
+from redraft.models.layout import published_tensors
+from redraft.models.loader import build_empty
+from redraft.models.weights import StoredWeights, Weights
+from redraft.training import output
+from redraft.training.batch import Noised
+from redraft.training.data import BatchOrder, read_examples
+from redraft.training.lesson import Lessons
+from redraft.training.loss import LOGITS_AT_ONCE, loss
+from redraft.training.memory import Budget
+from redraft.training.optimizer import Optimizer
 from redraft.training.recipe import Recipe
+from redraft.training.student import Student, held_dtype
+from redraft.training.team import Team
+from redraft.training.validation import decode_and_score
 
-log = logging.getLogger(__name__)
+LEARNT_DECODERS = {"oput": "spd:threshold=0.5", "uniform": "spd:threshold=0.5", "dparallel": "entropy"}
 
 
 class Progress(NamedTuple):
@@ -33,162 +40,140 @@ class Progress(NamedTuple):
     loss: float
     tokens: int
     saved: bool
-    validation_loss: float | None
+    validation: dict[str, float]
 
 
 class Trainer:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.source = source = open_checkpoint(recipe.model)
-        require(
-            source.config.mask_id is not None, f"{source.name} is autoregressive; train a diffusion model"
-        )
-        best = "spd:threshold=0.5" if recipe.objective == "oput" else source.family.safe_decoder
+        self.recipe, self.team = recipe, Team(recipe.device)
+        self.source, weights = self.open_source()
+        self.stored_dtype = weights.dtype
+        best = LEARNT_DECODERS.get(recipe.objective, self.source.family.safe_decoder)
         self.decoder = str(parse_decoder(recipe.decoder or best))
-        self.examples = self._read_examples(recipe.data)
-        self.validation = self._read_examples(recipe.validation_data) if recipe.validation_data else []
+        self.examples = read_examples(recipe.data, recipe, self.source)
+        self.held_out = []
+        if recipe.validation_data:
+            self.held_out = read_examples(
+                recipe.validation_data, recipe, self.source, recipe.validation_count
+            )
         self.data_digest = zlib.crc32(np.concatenate([example.tokens for example in self.examples]).data)
         state = output.load_state(recipe, self.data_digest)
         self.order = BatchOrder(self.examples, recipe.batch_size, recipe.copies, recipe.seed)
         self.steps = recipe.steps or max(math.ceil(recipe.epochs * self.order.per_epoch), 1)
 
-        self.device = pick_device(recipe.device)
-        self.mixed = (
-            has_fast_bfloat16(self.device) if recipe.precision == "auto" else recipe.precision != "float32"
+        mixed = (
+            has_fast_bfloat16(self.team.device)
+            if recipe.precision == "auto"
+            else recipe.precision != "float32"
         )
-        weights = StoredWeights(source.folder)
-        self.stored_dtype = weights.dtype
-        # Float32 masters: a learning rate of 2e-6 would vanish in bfloat16.
-        self.model = load_model(source.config, source.family.names, weights, self.device, torch.float32)
-        self.optimizers = _optimizers(self.model, recipe)
+        self.budget = self._budget(weights, mixed)
+        self.plan = self.budget.plan()
+        self.student = Student(
+            self.source, weights, recipe, self.team, mixed, self.plan.gradient_checkpointing
+        )
+        self.lessons = Lessons(recipe, self.source, self.student, self.team, self.plan.micro_batch_size)
+        self.optimizer = Optimizer(self.student.trained(), recipe, self.steps)
         self.step = state["step"] if state else 0
         if state:
-            self.model.load_state_dict(state["model"])
-            for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-                optimizer.load_state_dict(saved)
-        if recipe.compile:
-            for layer in self.model.layers:
-                layer.compile(dynamic=True)
+            self.optimizer.restore(state)
+
+    def open_source(self) -> tuple[Checkpoint, Weights]:
+        recipe, source = self.recipe, open_checkpoint(self.recipe.model, with_code=True)
+        require(
+            source.config.mask_id is not None, f"{source.name} is autoregressive; run redraft convert first"
+        )
+        block_size = recipe.block_size or source.record.get("training_block_size")
+        config = with_traits(source.config, {"block_size": block_size, "attention": recipe.attention})
+        require(config.attention != "full" or recipe.windows == (1,), "windows needs a block-causal model")
+        return replace(source, config=config), StoredWeights(source.folder)
 
     def run(self) -> Iterator[Progress]:
         if self.step >= self.steps:
-            self._save_checkpoint()  # a crash may have come between the last state and its checkpoint
+            self.save()  # a crash may have come between the last state and its checkpoint
         while self.step < self.steps:
-            loss, tokens = self._train_step()
-            self.step += 1
+            mean_loss, tokens = self.train_step()
             saving = self.step % self.recipe.save_every == 0 or self.step == self.steps
             if saving:
-                self._save_state()
+                self.save()
             yield Progress(
-                self.step, loss, tokens, saving, self.validate() if saving and self.validation else None
+                self.step, mean_loss, tokens, saving, self.validate() if saving and self.held_out else {}
             )
 
-    def _train_step(self) -> tuple[float, int]:
-        recipe, indices = self.recipe, self.order[self.step]
-        noised = self._noise(self.examples, indices, self.step, recipe.block_sizes(self.step))
-        loss = self._loss(noised) / len(noised)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip or math.inf)
-        require(
-            math.isfinite(loss.item() + norm.item()),
-            f"the loss is not finite at step {self.step + 1}; the last save is kept. Lower learning_rate",
-        )
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = recipe.learning_rate * _rate_factor(recipe, self.step, self.steps)
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.item(), sum(len(example.clean) for example in noised)
+    def train_step(self) -> tuple[float, int]:
+        indices, team = self.order[self.step], self.team
+        total = torch.zeros((), device=team.device)
+        for noised in self.lessons.micro_batches(
+            self.examples, indices, self.step, self.recipe.block_sizes(self.step)
+        ):
+            part = self._loss(noised) / len(indices)
+            (part * team.size).backward()  # FSDP takes the mean of the processes' gradients
+            total += part.detach()
+        norm, mean_loss = self.optimizer.clip(), team.total(total).item()
+        self._require_finite(math.isfinite(mean_loss + norm), "the loss is", self.step + 1)
+        self.optimizer.step(self.step)
+        self.step += 1
+        return mean_loss, int(self.order.lengths[indices].sum())
+
+    def validate(self) -> dict[str, float]:
+        scores = {"loss": self.validation_loss()}
+        with self.team.leader_only() as leads:
+            if leads:
+                scores |= decode_and_score(self.recipe.output, self.held_out, self.team.device)
+        return scores
 
     @torch.no_grad()
-    def validate(self) -> float:
+    def validation_loss(self) -> float:
         """The objective at the model's own block size, under the same noise every time."""
-        order = BatchOrder(self.validation, self.recipe.batch_size, self.recipe.copies, 0)
-        batches = (self._noise(self.validation, order[index], 0, ()) for index in range(order.per_epoch))
-        return sum(self._loss(noised).item() for noised in batches) / len(order.lengths)
+        order = BatchOrder(self.held_out, self.recipe.batch_size, self.recipe.copies, 0)
+        total = torch.zeros((), device=self.team.device)
+        for index in range(order.per_epoch):
+            for noised in self.lessons.micro_batches(self.held_out, order[index], 0, ()):
+                total += self._loss(noised)
+        return self.team.total(total).item() / len(order.lengths)
 
-    def _loss(self, noised: Sequence[Noised]) -> Tensor:
-        with self._autocast():
-            return objectives.loss(self.model, collate(noised, self.model.config, self.device))
-
-    def _noise(
-        self, examples: Sequence[Example], indices: np.ndarray, step: int, block_sizes: Sequence[int]
-    ) -> list[Noised]:
-        recipe, config = self.recipe, self.source.config
-        chosen = [examples[index % len(examples)] for index in indices]
-        rngs = [np.random.default_rng([recipe.seed, step, index]) for index in indices]
-        longest_reply = max(len(example.tokens) - example.prompt_length for example in chosen)
-        noised = []
-        for example, rng in zip(chosen, rngs, strict=True):
-            grid = config.block_grid(
-                example.prompt_length, int(rng.choice(block_sizes or [config.block_size]))
+    @torch.no_grad()
+    def save(self) -> None:
+        merged = {
+            key: self.team.collect(
+                tensor, torch.float32 if key.endswith("expert_bias") else self.stored_dtype
             )
-            # A bidirectional model sees its canvas's length, so it must learn to fill one with end tokens.
-            end = example.prompt_length + longest_reply if config.attention == "full" else len(example.tokens)
-            noised.append(objectives.noise(example, recipe, grid, end, self.source, rng))
-        if second := np.flatnonzero(indices >= len(examples)).tolist():
-            shaped = self._on_policy([noised[i] for i in second], [rngs[i] for i in second])
-            for i, example in zip(second, shaped, strict=True):
-                noised[i] = example
-        return noised
+            for key, tensor in self.student.merged()
+        }
+        state = {"step": self.step} | self.optimizer.collect(self.team)
+        with self.team.leader_only() as leads:
+            if leads:
+                self._require_finite(
+                    all(each.isfinite().all() for each in merged.values()), "the weights are", self.step
+                )
+                output.save_state(self.recipe, self.data_digest, state)
+                tensors = published_tensors(
+                    build_empty(self.student.model.config), self.source.family.names, merged
+                )
+                output.save_checkpoint(tensors, self.source, Path(self.recipe.output), self._record())
 
-    def _on_policy(self, noised: list[Noised], rngs: list[np.random.Generator]) -> list[Noised]:
-        with self._autocast():
-            if self.recipe.rehearse is not None:
-                return objectives.rehearse(self.model, noised, self.recipe.rehearse)
-            seeds = [int(rng.integers(2**63)) for rng in rngs] if self.recipe.rollout == "sample" else None
-            return objectives.roll_out(self.model, noised, seeds)
+    def _loss(self, noised: list[Noised]) -> Tensor:
+        return self.student(partial(loss, examples=noised, recipe=self.recipe))
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed)
+    def _require_finite(self, finite: bool, what: str, step: int) -> None:
+        require(finite, f"{what} not finite at step {step}; the last save is kept. Lower learning_rate")
 
-    def _read_examples(self, path: str) -> list[Example]:
-        examples = [encode_example(row, self.source) for row in read_rows(Path(path))]
-        limit = min(self.recipe.max_length, self.source.config.context)
-        kept = [example for example in examples if len(example.tokens) <= limit]
-        require(kept, f"every example in {path} is longer than {limit} tokens; raise max_length")
-        if len(kept) < len(examples):
-            log.warning(
-                "%s: left out %d examples longer than %d tokens", path, len(examples) - len(kept), limit
-            )
-        return kept
+    def _budget(self, weights: Weights, mixed: bool) -> Budget:
+        recipe, config, device = self.recipe, self.source.config, self.team.device
+        longest = int(self.order.lengths.max()) + recipe.eos_tokens + config.block_size * max(recipe.windows)
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+        positions = longest + recipe.canvas if config.attention == "full" else 2 * longest
+        return Budget(
+            config, recipe, positions,
+            frozen_bytes=held_dtype(replace(recipe, lora_rank=1), weights, mixed).itemsize,
+            activation_bytes=2 if mixed else 4,
+            logits_at_once=min(LOGITS_AT_ONCE[device.type], recipe.batch_size * longest * config.vocab_size),
+            dense_scores=device.type != "cuda",
+            processes=self.team.size,
+            free=self.team.least(usable_memory(device) // neighbours),  # so that all make the same plan
+        )  # fmt: skip
 
-    def _save_state(self) -> None:
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        state = {"step": self.step, "model": self.model.state_dict(), "optimizers": optimizers}
-        output.save_state(self.recipe, self.data_digest, state)
-        self._save_checkpoint()
-
-    def _save_checkpoint(self) -> None:
+    def _record(self) -> dict[str, Any]:
         paths = ("model", "data", "output", "validation_data")  # they would leak the trainer's folders
         settings = {key: value for key, value in asdict(self.recipe).items() if key not in paths}
         run = {"source": self.source.name, "examples": len(self.examples)} | settings | {"steps": self.step}
-        record = {"decoder": self.decoder, "training": [*self.source.record.get("training", []), run]}
-        output.save_checkpoint(self.model, self.source, Path(self.recipe.output), self.stored_dtype, record)
-
-
-def _optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """Muon, if chosen, takes the layers' matrices, at a rate matched to AdamW's. Norms never decay."""
-    muon = [p for p in model.layers.parameters() if p.ndim == 2] if recipe.optimizer == "muon" else []
-    rest = [p for p in model.parameters() if not any(p is matrix for matrix in muon)]
-    groups = [
-        {"params": [p for p in rest if p.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in rest if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, fused=True)]
-    if muon:
-        optimizers.append(
-            torch.optim.Muon(muon, weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
-        )
-    return optimizers
-
-
-def _rate_factor(recipe: Recipe, step: int, steps: int) -> float:
-    """Linear warm-up, then level, then a cosine over the last `decay` share of the run."""
-    warmup = recipe.warmup * steps if recipe.warmup < 1 else recipe.warmup
-    if step < warmup:
-        return min((step + 1) / warmup, 1)
-    decay_start = max(steps * (1 - recipe.decay), warmup)
-    if step <= decay_start:
-        return 1
-    return (1 + math.cos(math.pi * (step - decay_start) / (steps - decay_start))) / 2
+        return {"decoder": self.decoder, "training": [*self.source.record.get("training", []), run]}

@@ -69,7 +69,8 @@ def _attend(
 @triton.jit
 def _merge(
     parts, log_sums, visible, out,
-    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
     padding = tl.load(visible + head // HEADS) == 0
@@ -101,7 +102,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible
         num_warps=warps, num_stages=stages, **chain,
     )  # fmt: skip
     if splits > 1:
-        _merge[(rows * heads,)](parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2, **chain)
+        _merge[(rows * heads,)](
+            parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2, **chain
+        )
     return out
 
 

@@ -21,7 +21,9 @@ def _tile(index, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr):
     """A tile's rows of the weights and columns of the output. Gate and up rows alternate."""
     lanes = index * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
-        return (lanes % 2 * N + lanes // 2 % N).to(tl.int64), index * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+        return (lanes % 2 * N + lanes // 2 % N).to(tl.int64), index * (BLOCK_N // 2) + tl.arange(
+            0, BLOCK_N // 2
+        )
     else:
         return (lanes % N).to(tl.int64), lanes
 
@@ -66,7 +68,9 @@ def linear(
     `in_parts` gives [rows, parts, width] for the caller to sum, which shares a small product out wider.
     """
     parts, (rows, inner) = _parts(weight), x.shape
-    tiling = linear_tiling(rows, len(parts[0]), inner, _bits(x, weight), in_parts, is_hopper_or_later(x.device))
+    tiling = linear_tiling(
+        rows, len(parts[0]), inner, _bits(x, weight), in_parts, is_hopper_or_later(x.device)
+    )
     splits = math.gcd(tiling.splits, inner // tiling.block_k) if inner % tiling.block_k == 0 else 1
     width = len(parts[0]) // (2 if gated else 1)
     out = x.new_empty(rows, splits, width, dtype=torch.float32 if in_parts else dtype)
@@ -117,7 +121,9 @@ def _launch_grouped(x: Tensor, weight: Weight, routes: Routes, pair_weights: Ten
     (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
     width, inner = rows // 2 if pair_weights is None else rows, x.shape[1]
     out = x.new_empty(positions * top_k, width)
-    tiling = grouped_tiling(positions * top_k / experts, inner, _bits(x, weight), is_hopper_or_later(x.device))
+    tiling = grouped_tiling(
+        positions * top_k / experts, inner, _bits(x, weight), is_hopper_or_later(x.device)
+    )
     _grouped[triton.cdiv(rows, tiling.block_n), experts](
         x, *parts, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,
         **_launch(tiling, parts[0]),

@@ -30,7 +30,9 @@ def _route(
     real = (lanes // BLOCK_SIZE < GROUPS) & (lanes % BLOCK_SIZE < SIZE)
     shift = 0.0 if bias is None else tl.load(bias + ids, real, 0)
     wait_turn(CHAINED)
-    x = tl.where(real, 0.0 if skew is None else tl.load(skew + row * GROUPS * SIZE + ids, real), float("-inf"))
+    x = tl.where(
+        real, 0.0 if skew is None else tl.load(skew + row * GROUPS * SIZE + ids, real), float("-inf")
+    )
     for part in tl.static_range(PARTS):
         x += tl.load(logits + (row * PARTS + part) * GROUPS * SIZE + ids, real, 0)
     wanted = tl.load(slots + row) >= 0  # padding costs no expert a read
@@ -45,7 +47,10 @@ def _route(
 
     # Integers in the same order as the ranks: a warp finds their maximum in one instruction.
     bits = ranks.to(tl.int32, bitcast=True)
-    keys, choices = tl.where(real, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST), tl.full(lanes.shape, -1, tl.int32)
+    keys, choices = (
+        tl.where(real, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST),
+        tl.full(lanes.shape, -1, tl.int32),
+    )
     for choice in tl.static_range(TOP_K):
         won = lanes == tl.min(tl.where(keys == tl.max(keys), lanes, 2**30))
         keys, choices = tl.where(won, LOWEST, keys), tl.where(won, choice, choices)

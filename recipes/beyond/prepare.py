@@ -1,0 +1,19 @@
+"""Writes the second task's data, and an untrained model of tiny's size with a tokenizer fitted to it."""
+
+import runpy
+from itertools import islice
+from pathlib import Path
+
+from functions import functions, with_tests
+
+TINY = runpy.run_path(str(Path(__file__).parents[1] / "tiny" / "prepare.py"))
+SPLIT = r"\n *| ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]|\s"
+RUN = Path("runs/beyond/functions")
+
+rows = TINY["write_rows"](RUN / "train.jsonl", list(islice(functions("train"), 80_000)))
+TINY["write_rows"](RUN / "prompts.jsonl", list(islice(functions("train", 1), 32_000)))
+for split, count in (("validation", 500), ("test", 1000)):
+    TINY["write_rows"](RUN / f"{split}.jsonl", list(map(with_tests, islice(functions(split), count))))
+(RUN / "untrained").mkdir(exist_ok=True)
+TINY["write_tokenizer"](RUN / "untrained", [text for row in rows[:5000] for text in row.values()], SPLIT)
+TINY["write_weights"](RUN / "untrained", TINY["CONFIG"] | {"vocab_size": 832})

@@ -1,0 +1,55 @@
+"""dLLM-Cache, a baseline for bidirectional models. It runs one request at a time, off the fast path."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from redraft.models.transformer import Layer, Rotation, Transformer
+
+UPDATED_SHARE = 0.25
+
+
+class FeatureCache:
+    """Keeps each layer's keys, values and outputs, and recomputes the positions whose values moved most."""
+
+    def __init__(self, model: Transformer, length: int, prompt_length: int, dtype: torch.dtype) -> None:
+        config, device = model.config, model.frequencies.device
+        self.model, self.prompt_length = model, prompt_length
+        self.positions = torch.arange(length, device=device)
+        self.kv = torch.zeros(
+            config.layers, 2, length, config.kv_heads, config.head_dim, device=device, dtype=dtype
+        )
+        self.updates = torch.zeros(config.layers, length, config.hidden_size, device=device)
+
+    def hidden(
+        self, tokens: Tensor, beliefs: Tensor | None, whole_prompt: bool, whole_answer: bool
+    ) -> Tensor:
+        x, (cos, sin) = self.model.embedding(tokens, beliefs), self.model.rotation(self.positions)
+        prompt, answer = self.positions.tensor_split([self.prompt_length])
+        for index, layer in enumerate(self.model.layers):
+            assert isinstance(layer, Layer)
+            rows = self.positions
+            if index > 0:
+                moved = answer if whole_answer else self._moved_most(layer, x, answer, self.kv[index, 1])
+                rows = torch.cat([prompt, moved]) if whole_prompt else moved
+            if len(rows):
+                self._recompute(layer, index, x[rows], (cos[rows], sin[rows]), rows)
+            x = x + self.updates[index]
+        return self.model.norm(x)
+
+    def _moved_most(self, layer: Layer, x: Tensor, answer: Tensor, values: Tensor) -> Tensor:
+        fresh = layer.attention.qkv(layer.attention_norm(x[answer]))[:, -values[0].numel() :]
+        similarity = F.cosine_similarity(fresh.float(), values[answer].flatten(1).float())
+        values[answer] = fresh.to(values.dtype).unflatten(1, values.shape[1:])
+        return answer[similarity.topk(int(UPDATED_SHARE * len(answer)), largest=False).indices]
+
+    def _recompute(self, layer: Layer, index: int, x: Tensor, rotation: Rotation, rows: Tensor) -> None:
+        self.updates[index, rows] = layer(x, rotation, partial(_attend, self.kv[index], rows), None) - x
+
+
+def _attend(kv: Tensor, rows: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    kv[0, rows], kv[1, rows] = k.to(kv.dtype), v.to(kv.dtype)
+    q, k, v = (each.transpose(0, 1)[None] for each in (q.to(kv.dtype), *kv))
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)[0].transpose(0, 1)

@@ -1,0 +1,89 @@
+"""The model in training: its precision, adapters and sharding."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.utils.checkpoint import checkpoint as recompute
+
+from redraft.errors import needs_extra
+from redraft.models.checkpoint import Checkpoint
+from redraft.models.layers import Linear
+from redraft.models.loader import build_empty, load_model
+from redraft.models.transformer import Transformer
+from redraft.models.weights import Weights
+from redraft.training.recipe import Recipe
+from redraft.training.team import Team
+
+T = TypeVar("T")
+
+
+class Student(nn.Module):
+    """Whatever reads the weights goes through `forward`, which is where sharded ones are gathered."""
+
+    def __init__(
+        self, source: Checkpoint, weights: Weights, recipe: Recipe, team: Team, mixed: bool, recomputes: bool
+    ) -> None:
+        super().__init__()
+        self.autocast = partial(torch.autocast, team.device.type, torch.bfloat16, enabled=mixed)
+
+        def prepare(layer: nn.Module) -> None:
+            if recipe.lora_rank:
+                _add_adapters(layer, recipe.lora_rank)
+            if recipe.compile:
+                layer.forward = torch.compile(layer.forward, dynamic=True)
+            if recomputes:
+                layer.forward = partial(recompute, layer.forward, use_reentrant=False)
+            team.shard(layer)
+
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(recipe.seed)  # for the adapters
+            self.model = load_model(
+                source.config, source.family.names, weights, team.device,
+                held_dtype(recipe, weights, mixed), finish_layer=prepare,
+            )  # fmt: skip
+        for part in (self.model.embedding, self.model.norm, self.model.head):
+            part.requires_grad_(not recipe.lora_rank)
+        team.shard(self)
+
+    def forward(self, function: Callable[[Transformer], T]) -> T:
+        with self.autocast():
+            return function(self.model)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        if isinstance(self, FSDPModule):
+            self.reshard()  # a forward with no backward leaves them gathered
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+
+    def merged(self) -> Iterator[tuple[str, Tensor]]:
+        """The plain model's tensors, with any adapters added in. The student itself stays as it is."""
+        self.trained()
+        for key in build_empty(self.model.config).state_dict():
+            path, _, kind = key.rpartition(".")
+            module = self.model.get_submodule(path)
+            tensor = getattr(getattr(module, "base_layer", module), kind).detach()
+            if kind == "weight" and hasattr(module, "get_delta_weight"):
+                tensor = tensor.float() + module.get_delta_weight("default")  # type: ignore[operator]
+            yield key, tensor
+
+
+def held_dtype(recipe: Recipe, weights: Weights, mixed: bool) -> torch.dtype:
+    """Trained weights are float32, since a learning rate of 2e-6 would vanish in bfloat16."""
+    frozen_in_16_bits = recipe.lora_rank and mixed and weights.dtype == torch.bfloat16
+    return torch.bfloat16 if frozen_in_16_bits else torch.float32
+
+
+def _add_adapters(layer: nn.Module, rank: int) -> None:
+    """To attention, dense MLPs and shared experts. Routers and routed experts stay as they are."""
+    with needs_extra("train"):
+        from peft import LoraConfig, inject_adapter_in_model
+
+    targets = [path for path, module in layer.named_modules() if isinstance(module, Linear)]
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), layer)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_("lora_" in name)
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()

@@ -1,0 +1,79 @@
+"""The processes that share a run: one, unless torchrun or `accelerate launch` started more."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from redraft.devices import pick_device
+from redraft.errors import RedraftError, needs_extra
+
+
+class Team:
+    def __init__(self, device: str | None) -> None:
+        self.device, self.rank, self.size = pick_device(device), 0, int(os.environ.get("WORLD_SIZE", 1))
+        if self.size > 1:
+            with needs_extra("train"):
+                from accelerate import PartialState
+
+            state = PartialState(cpu=self.device.type == "cpu")
+            self.rank = state.process_index
+            self.device = self.device if self.device.type == "cpu" else state.device
+            self.mesh = init_device_mesh(self.device.type, (self.size,))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def disband(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()
+
+    def shard(self, module: nn.Module) -> None:
+        """FSDP2: each process keeps a slice of the weights, and gathers the rest while it uses them."""
+        if self.size > 1:
+            fully_shard(module, mesh=self.mesh)
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def least(self, value: int) -> int:
+        values = torch.tensor(value, device=self.device)
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MIN)
+        return int(values)
+
+    def collect(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A whole copy on the leader's host. Every process must call this; the others get nothing."""
+        tensor = whole(tensor.detach())
+        return tensor.to("cpu", dtype, copy=True) if self.leads else torch.empty(0)
+
+    @contextmanager
+    def leader_only(self) -> Iterator[bool]:
+        """Yields whether to do the work. The others wait for it, and fail if it does."""
+        succeeded = False
+        try:
+            yield self.leads
+            succeeded = True
+        finally:
+            if not self.least(succeeded) and succeeded:
+                raise RedraftError("the first process failed; see its message")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """The part of a whole `tensor` that goes with this process's part of `parameter`."""
+    if not isinstance(parameter, DTensor) or tensor.shape != parameter.shape:
+        return tensor
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)

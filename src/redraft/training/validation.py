@@ -1,0 +1,27 @@
+"""Decodes held-out prompts with the checkpoint just written, so that what is measured is what is served."""
+
+from collections.abc import Sequence
+
+import torch
+
+from redraft.evaluation.answers import final_answer, same_answer
+from redraft.llm import LLM
+from redraft.training.data import Example
+
+BATCH = 32
+
+
+def decode_and_score(folder: str, examples: Sequence[Example], device: torch.device) -> dict[str, float]:
+    """An answer is right if its final answer is the example's. Examples that end in none are not counted."""
+    longest_prompt = max(example.prompt_length for example in examples)
+    max_tokens = 2 * max(len(example.tokens) - example.prompt_length for example in examples)
+    slots = BATCH * (longest_prompt + 2 * max_tokens)
+    llm = LLM(folder, device=device, max_batch=BATCH, kv_tokens=slots, prefix_cache=False)
+    prompts = [example.tokens[: example.prompt_length].tolist() for example in examples]
+    results = llm.generate(prompts, max_tokens=min(max_tokens, llm.config.context - longest_prompt))
+
+    replies = [llm.tokenizer.decode(example.tokens[example.prompt_length :].tolist()) for example in examples]
+    answers = zip(results, map(final_answer, replies), strict=True)
+    right = [same_answer(final_answer(result.text), answer) for result, answer in answers if answer]
+    speed = sum(len(result.token_ids) for result in results) / sum(result.forwards for result in results)
+    return {"tokens_per_forward": speed} | ({"accuracy": sum(right) / len(right)} if right else {})

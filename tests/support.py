@@ -17,12 +17,19 @@ from redraft.decoding.trace import Snapshot
 from redraft.grid import BlockGrid
 
 GOLDEN = Path(__file__).parent / "golden"
+BENCHMARKS = Path(__file__).parents[2] / "shared" / "benchmarks"  # other people's data, so it may be absent
 FAMILIES = ["llada", "llada_moe", "llada2_moe", "dream", "sdar", "a2d_qwen3"]
 DECODERS = [
     "vanilla:steps=3",
     "threshold:threshold=0.8",
     "factor",
     "spd",
+    "hierarchical:threshold=0.9,low_threshold=0.4",
+    "entropy",
+    "dream:steps=5",
+    "saber",
+    "edit:max_post_steps=2",
+    "redraft",
     "rdd:factor=0.3,rollbacks=2",
     "rdd:factor=1,recovery_factor=0.2",
 ]
@@ -68,7 +75,8 @@ def run_scripted(decoder, canvas, script):
         tokens, confidence = (
             np.broadcast_to(each, read.positions.shape) for each in script(len(trace), read.positions)
         )
-        prediction = Prediction(*(tokens, confidence.astype(np.float32)) * 2)
+        confidence = confidence.astype(np.float32)
+        prediction = Prediction(tokens, confidence, tokens, confidence, entropy=1 - confidence, margin=confidence)
         before, asked = Snapshot(canvas), read
         try:
             read = decoding.send(prediction)
@@ -98,3 +106,7 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from redraft.benchmark import describe_machine
 from redraft.decoding import parse_decoder
 from redraft.engine.options import Options
 from redraft.engine.request import Request, Result
@@ -26,7 +27,7 @@ class Worker:
     def load(self, settings: dict[str, Any]) -> tuple[Any, ...]:
         self.llm = LLM(**settings)
         self.active: dict[int, Request] = {}
-        return self.llm.dtype, self.llm.device, self.llm.engine.scheduler.max_batch
+        return self.llm.dtype, self.llm.device, self.llm.max_batch, describe_machine(self.llm.device)
 
     def turn(self, prompts: Numbered, options: Options) -> list[tuple[int, Result]]:
         for index, prompt in prompts:
@@ -66,7 +67,7 @@ class Cluster:
             str(self.checkpoint.folder.resolve()) if Path(model).expanduser().is_dir() else model
         )
         loading = [worker.load.remote(settings) for worker in self.workers]
-        self.dtype, self.device, self.max_batch = _get(loading)[0]
+        self.dtype, self.device, self.max_batch, self.machine = _get(loading)[0]
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         return encode_prompt(prompt, options, self.checkpoint)[0]

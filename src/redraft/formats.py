@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from redraft.errors import RedraftError, needs_extra, one_line, require
 from redraft.files import decode_text
@@ -91,6 +92,16 @@ def _table(path: Path) -> Located:
         raise RedraftError(f"{path}, line {reader.line_num}: {error}; check its quotes") from None
 
 
+def _xml(path: Path) -> Located:
+    """ASDiv's layout: a row is an element whose children hold only text."""
+    try:
+        elements = ElementTree.fromstring(_text(path)).iter()
+    except ElementTree.ParseError as error:
+        raise RedraftError(f"{path} is not valid XML: {error}") from None
+    rows = (each for each in elements if len(each) and not any(map(len, each)))
+    return _numbered([{child.tag: child.text for child in row} for row in rows])
+
+
 def _parquet(path: Path) -> Located:
     path.stat()  # a missing file gets the system's message
     return _from_datasets(
@@ -117,4 +128,5 @@ def _numbered(items: list[Any]) -> Located:
 READERS: dict[str, Callable[[Path], Located]] = {
     ".jsonl": _json_lines, ".json": _json, ".gz": _gzip, ".txt": _plain, ".csv": _table, ".tsv": _table,
     ".parquet": _parquet,
+    ".xml": _xml,
 }  # fmt: skip

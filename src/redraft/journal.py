@@ -41,6 +41,9 @@ class Journal:
     def finish(self) -> None:
         with replacing(self.output) as draft, draft.open("wb") as file:
             file.writelines(_line(row) for _, row in sorted(self.rows.items()) if row is not None)
+        self.discard()
+
+    def discard(self) -> None:
         self.path.unlink()
 
 

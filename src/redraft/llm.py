@@ -57,7 +57,7 @@ class LLM:
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
         self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
         self.engine = build_engine(self.checkpoint, weights, engine_settings)
-        self.quantize = engine_settings.quantize
+        self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
         self.device, self.dtype = self.engine.runner.device, self.engine.dtype
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:

@@ -69,6 +69,11 @@ class Row:
         answered = messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
         return messages[:-1] if answered else messages
 
+    def is_answered(self) -> bool:
+        with self.blamed():
+            named = self.columns.response or self.get("response", "answer", "tests") not in (None, "")
+            return bool(named) or len(self.question()) < len(self.messages())
+
     def response(self) -> str:
         if self.columns.response:
             return self.text(self.columns.response)

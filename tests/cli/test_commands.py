@@ -1,47 +1,20 @@
-import io
 import json
 import os
 import pty
 import subprocess
 import sys
 from contextlib import suppress
-from typing import NamedTuple
 
 import pytest
 
 from redraft import LLM
-from redraft.cli import main
 from redraft.cli.live import printable
 from redraft.engine.engine import Engine
 from redraft.journal import Journal
-from support import GOLDEN
+from support import GOLDEN, write_rows
 
 QUESTION = "Mia has 14 apples. She buys 9 more. Then she gives 5 to Tom. How many apples does she have now?"
 SMALL = ["--model", GOLDEN / "sdar", "--max-tokens", 8]
-
-
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def redraft(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["redraft", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return Outcome(ended.value.code or 0, *capsys.readouterr())
-
-    return run
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def read_rows(path):

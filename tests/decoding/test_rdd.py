@@ -102,7 +102,7 @@ def test_any_model_terminates_within_the_bound_and_final_tokens_never_change(
 @given(seed=st.integers(0, 2**32), factor=st.floats(0, 4), anchored=st.booleans())
 def test_without_rollbacks_it_is_its_plain_rule(seed, factor, anchored):
     class PlainRule(CommitRule):
-        def select(self, confidence, steps_left):
+        def select(self, confidence, masks, steps_left):
             return confidence >= 1 - factor / (len(confidence) + 1)
 
     ours, plain = (

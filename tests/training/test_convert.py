@@ -27,14 +27,18 @@ def test_a_model_with_spare_rows_keeps_its_size_and_trains_into_its_block_size(r
     )  # fmt: skip
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "plain")
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        (tmp_path / "plain" / name).write_text((GOLDEN / "sdar" / name).read_text().replace("<|MASK|>", "<|spare|>"))
+        (tmp_path / "plain" / name).write_text(
+            (GOLDEN / "sdar" / name).read_text().replace("<|MASK|>", "<|spare|>")
+        )
     with pytest.raises(RedraftError, match="redraft convert"):
         Trainer(recipe(model=str(tmp_path / "plain")))
 
     convert(str(tmp_path / "plain"), tmp_path / "converted", 4)
     llm = LLM(tmp_path / "converted")
     assert (llm.config.vocab_size, llm.config.block_size) == (144, 1)
-    torch.testing.assert_close(llm.logits([1, 2, 3])[:, :136], LLM(tmp_path / "plain").logits([1, 2, 3])[:, :136])
+    torch.testing.assert_close(
+        llm.logits([1, 2, 3])[:, :136], LLM(tmp_path / "plain").logits([1, 2, 3])[:, :136]
+    )
     list(Trainer(recipe(model=str(tmp_path / "converted"), objective="masked")).run())
     assert LLM(tmp_path / "out").config.block_size == 4
 

@@ -48,7 +48,7 @@ def noised(*args, **settings):
 @pytest.mark.parametrize("settings", [{}, {"windows": [3]}, {"objective": "dparallel"}])
 @pytest.mark.parametrize(("family", "attention"), LAYOUTS)
 def test_training_sees_exactly_what_decoding_would(family, attention, settings):
-    """Each block's logits come from the clean blocks before its window and the noise within, so nothing leaks."""
+    """A block's logits come from the clean blocks before its window and the noise within: nothing leaks."""
     source, model = trainable(family, attention)
     example, llm = noised(source, **settings), golden_llm(family, attention=attention)
     positions = np.flatnonzero(example.weights)
@@ -88,7 +88,9 @@ def test_the_sparse_mask_skips_most_tiles_and_equals_the_dense_one():
     sight = F.pad(sight, (0, -sight.shape[-1] % 128), mode="replicate")
     length = sight.shape[-1]
     below, first, stop = sight[:, :, None, :, None]
-    visible = (torch.arange(length) < below) | ((first <= torch.arange(length)) & (torch.arange(length) < stop))
+    visible = (torch.arange(length) < below) | (
+        (first <= torch.arange(length)) & (torch.arange(length) < stop)
+    )
     mask = block_mask(sight, visible)
     assert mask.sparsity() > 60
     tiles = mask.to_dense().bool().repeat_interleave(128, 2).repeat_interleave(128, 3)
@@ -111,7 +113,9 @@ def test_each_loss_against_a_value_worked_out_by_hand(knows_only_odds):
 
     def measured(objective, **settings):
         examples = all_noised(source, 16, 24, seed=0, objective=objective, **settings)
-        return loss.loss(model, examples, recipe(objective=objective)).item(), np.flatnonzero(examples[0].masked)
+        return loss.loss(model, examples, recipe(objective=objective)).item(), np.flatnonzero(
+            examples[0].masked
+        )
 
     value, masks = measured("masked", mask_ratio=[0.5, 0.5])
     assert masks.tolist() == [17, 18, 19, 20]
@@ -131,10 +135,13 @@ def test_dparallel_masks_one_block_twice_over_and_all_that_follows():
     source, _ = trainable("llada")
     first, second = all_noised(source, 11, 51, seed=1, objective="dparallel")
     block = slice(first.start, first.start + 8)
-    assert 11 < block.start and block.stop < 51 and (first.masked[block] != second.masked[block]).all()
+    assert block.start > 11 and block.stop < 51 and (first.masked[block] != second.masked[block]).all()
     for example in (first, second):
         assert not example.masked[: block.start].any() and example.masked[block.stop :].all()
-        assert np.flatnonzero(example.weights).tolist() == (np.flatnonzero(example.masked[block]) + block.start).tolist()
+        assert (
+            np.flatnonzero(example.weights).tolist()
+            == (np.flatnonzero(example.masked[block]) + block.start).tolist()
+        )
 
 
 def test_uniform_noise_leaves_no_mask_and_touches_nothing_else():
@@ -181,9 +188,7 @@ def test_a_rollout_replaces_every_mask_by_the_models_argmax_and_nothing_else():
     logits = golden_llm("llada").logits(example.noisy)
     logits[:, source.config.mask_id] = -torch.inf
     assert (rolled.noisy == np.where(example.masked, logits.argmax(dim=-1), example.clean)).all()
-    first, again, other = (
-        rollout.roll_out(model, [example], [seed])[0].noisy.tolist() for seed in (1, 1, 2)
-    )
+    first, again, other = (rollout.roll_out(model, [example], [seed])[0].noisy.tolist() for seed in (1, 1, 2))
     assert first == again != other
 
 

@@ -23,7 +23,9 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def command(settings, folder, launcher=()):
-    (folder / "recipe.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
+    (folder / "recipe.toml").write_text(
+        "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+    )
     return [sys.executable, *launcher, "-m", "redraft", "train", "--recipe", folder / "recipe.toml"]
 
 

@@ -23,7 +23,11 @@ def test_every_family_learns_and_keeps_its_published_layout(family, given, recip
     trainer = Trainer(recipe(family, validation_data=str(tmp_path / "data.jsonl"), **given))
     before = trainer.validation_loss()
     *_, last = trainer.run()
-    assert last.validation["loss"] < before and last.validation.keys() == {"loss", "accuracy", "tokens_per_forward"}
+    assert last.validation["loss"] < before and last.validation.keys() == {
+        "loss",
+        "accuracy",
+        "tokens_per_forward",
+    }
 
     source, written = (
         load_file(folder / "model.safetensors") for folder in (GOLDEN / family, tmp_path / "out")
@@ -39,7 +43,11 @@ def test_every_family_learns_and_keeps_its_published_layout(family, given, recip
 
 @pytest.mark.parametrize(
     "given",
-    [{"rollout": "sample"}, {"objective": "masked", "optimizer": "muon"}, {"objective": "dparallel", "lora_rank": 2}],
+    [
+        {"rollout": "sample"},
+        {"objective": "masked", "optimizer": "muon"},
+        {"objective": "dparallel", "lora_rank": 2},
+    ],
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(given, recipe, tmp_path):
     settings = given | {"save_every": 2, "curriculum": [{"until": 3, "block_sizes": [1, 2]}]}

@@ -8,20 +8,22 @@ from typing import NoReturn
 
 import typer
 
-from redraft.cli import bench, chat, convert, distill, generate, serve, train
+from redraft.cli import bench, chat, check, convert, distill, evaluate, generate, serve, train, tune
 from redraft.cli.flags import expand_groups
 from redraft.errors import RedraftError
 
 app = typer.Typer(
-    help="Run, serve and train diffusion language models, with decoding that can take a token back.",
+    help="Run, train and evaluate diffusion language models, with decoding that can take a token back.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 for command in (
     generate.generate, chat.chat, serve.serve, convert.convert, distill.distill, train.train, bench.bench,
+    tune.tune, check.check,
 ):  # fmt: skip
     app.command()(expand_groups(command))
+app.command("eval")(expand_groups(evaluate.evaluate))
 
 
 def main() -> NoReturn:

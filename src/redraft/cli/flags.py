@@ -25,6 +25,8 @@ DECODER_NAMES = "vanilla threshold factor hierarchical entropy dream saber edit 
 
 PromptColumn = Annotated[str | None, Option(help="The prompts' column, if it has another name.")]
 ResponseColumn = Annotated[str | None, Option(help="The answers' column, if it has another name.")]
+Raw = Annotated[bool, Option("--raw", help="Skip the chat template.")]
+RunCode = Annotated[bool, Option("--run-code", help="Let the model's code run on this machine.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]")]
 Decoder = Annotated[str | None, Option(help=f"{', '.join(DECODER_NAMES)}, as name:key=value,...")]
 Cache = Annotated[str | None, Option(help="none, prefix, dual or features.  [default: dual]")]
@@ -78,8 +80,7 @@ class ClusterFlags:
 
 
 @dataclass(frozen=True)
-class DecodingFlags:
-    decoder: Decoder = None
+class SamplingFlags:
     max_tokens: MaxTokens = None
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
     temperature: float = 0.0
@@ -88,6 +89,11 @@ class DecodingFlags:
     seed: int | None = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
     cache: Cache = None
+
+
+@dataclass(frozen=True)
+class DecodingFlags(SamplingFlags):
+    decoder: Decoder = None
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

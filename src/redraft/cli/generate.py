@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite
+from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite, Raw
 from redraft.errors import require
 from redraft.files import check_output, decode_text, write_json, write_text
 from redraft.journal import Journal
@@ -28,7 +28,7 @@ def generate(
     overwrite: Overwrite = False,
     as_json: Annotated[bool, Option("--json", help="Give token ids and counts as well as text.")] = False,
     trace: Annotated[Path | None, Option(help="Save every step, as an .html page or as .json.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    raw: Raw = False,
 ) -> None:
     """Answer one prompt, or a file of them."""
     from redraft.engine.options import parse_options

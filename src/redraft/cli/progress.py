@@ -1,8 +1,8 @@
-"""Progress bars, on stderr and only in a terminal."""
+"""Progress bars, on stderr and only in a terminal, and tables."""
 
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from rich import progress
 from rich.console import Console
@@ -21,6 +21,14 @@ def progress_bar() -> progress.Progress:
         disable=not sys.stderr.isatty(),
         redirect_stdout=sys.stdout.isatty(),
     )
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> None:
+    """The first `words` columns are aligned left, and the numbers right. No cell is ever cut."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    for row in (headings, *rows):
+        cells = (cell.ljust(widths[n]) if n < words else cell.rjust(widths[n]) for n, cell in enumerate(row))
+        print("  ".join(cells).rstrip())
 
 
 def run_job(job: Job, done: Collection[int], deliver: Callable[[int, Result], None]) -> None:

@@ -34,6 +34,7 @@ class Result:
     prompt_tokens: int
     steps: int  # denoising forwards
     forwards: int  # every model call
+    positions_fed: int = field(compare=False)  # to all of them together
     rollbacks: int
     fallbacks: int
     logprobs: list[float] = field(compare=False, repr=False)  # of each token, when it was last committed
@@ -73,7 +74,7 @@ class Request:
         )
         self.output = Output(checkpoint.tokenizer, stop_ids, options.stop, max_tokens)
         self.trace: list[Step] | None = [] if options.trace else None
-        self.steps = self.forwards = self.cached_tokens = 0
+        self.steps = self.forwards = self.positions_fed = self.cached_tokens = 0
         self.slots = range(0)  # its share of the KV pool, while it runs
         self.done = False
         self.error: BaseException | None = None
@@ -92,6 +93,7 @@ class Request:
     def advance(self, span: Span, prediction: Prediction) -> None:
         canvas, read = self.canvas, self.read
         self.forwards += 1
+        self.positions_fed += span.stop - span.start
         canvas.unchanged, self._cached_window = span.stop, read.window
         if not len(span.rows):
             return
@@ -127,6 +129,7 @@ class Request:
             prompt_tokens=canvas.prompt_length,
             steps=self.steps,
             forwards=self.forwards,
+            positions_fed=self.positions_fed,
             rollbacks=canvas.rollbacks,
             fallbacks=canvas.fallbacks,
             logprobs=self.logprobs(0, len(output.token_ids)),

@@ -5,7 +5,9 @@ from fractions import Fraction
 
 from redraft.errors import needs_extra
 
-MARKER = re.compile(r"(?:^####(?= *[-$]?\d)|^A:|\b[Aa]nswer(?: is\b:?|:|\*\*:))[\s*:]*(?=\S)", re.MULTILINE)
+MARKER = re.compile(
+    r"(?:^####(?= *\S*\d\S* *$)|^A:|\b[Aa]nswer(?: is\b:?|:|\*\*:))[\s*:]*(?=\S)", re.MULTILINE
+)
 NUMBER = r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?"
 # A number in prose: not the start of a formula, a time, a list or a choice of several.
 LONE_NUMBER = re.compile(
@@ -36,7 +38,7 @@ def marked_answer(text: str) -> str | None:
     line = rest.partition("\n")[0]
     if markers[-1][0].startswith(("A:", "Answer")) and re.search(r"\n.*\d|[\w%]\. .*\d", rest, re.DOTALL):
         return None  # the marker opens the working, and is not its end
-    return re.split(r"(?<!Mr)(?<!Mrs)(?<!Ms)\. ", line)[0].strip().removesuffix(".")
+    return re.split(r"(?<!Mr)(?<!Mrs)(?<!Ms)\. (?=[A-Z])", line)[0].strip().removesuffix(".")
 
 
 def last_box(text: str) -> str | None:

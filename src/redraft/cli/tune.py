@@ -1,0 +1,63 @@
+import sys
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from typer import Option
+
+from redraft.cli.flags import (
+    ROW_FORMATS,
+    ModelFlags,
+    PromptColumn,
+    Raw,
+    ResponseColumn,
+    RunCode,
+    SamplingFlags,
+)
+
+
+def tune(
+    data: Annotated[str, Option(help=f"A few hundred prompts, with answers or without: {ROW_FORMATS}")],
+    source: ModelFlags,
+    sampling: SamplingFlags,
+    max_loss: Annotated[float, Option(min=0, help="Points of accuracy, or of agreement, to give up.")] = 1.0,
+    by: Annotated[Literal["seconds", "forwards"], Option(help="What to spend least of.")] = "seconds",
+    limit: Annotated[int, Option(min=1, help="Only the first so many rows.")] = 600,
+    raw: Raw = False,
+    prompt_column: PromptColumn = None,
+    response_column: ResponseColumn = None,
+    run_code: RunCode = False,
+) -> None:
+    """Find the fastest decoder that is safe on your prompts, and print its spec."""
+    from redraft.engine.options import parse_options
+    from redraft.evaluation.report import short_spec
+    from redraft.evaluation.tasks import Exam
+    from redraft.evaluation.tune import CAREFUL, tune
+
+    options = parse_options(asdict(sampling) | {"seed": sampling.seed or 0})
+    exam = Exam(
+        "own",
+        data,
+        limit=limit,
+        prompt_column=prompt_column,
+        response_column=response_column,
+        run_code=run_code,
+    )
+    rows = exam.rows()[:limit]
+    items = exam.questions()[1] if any(row.is_answered() for row in rows) else None
+    print(
+        f"Loss is in points of {'accuracy against' if items else 'agreement with'} {CAREFUL}.",
+        file=sys.stderr,
+    )
+    best = CAREFUL
+    for trial in tune(source.load(), rows, items, options, max_loss, by, raw):
+        print(
+            f"{'held apart' if trial.held_apart else 'choosing':10}  {short_spec(str(trial.decoder)):28}"
+            f"  loss {trial.loss:5.1f} +/- {trial.margin:3.1f}  {trial.tokens_per_forward:5.2f} a forward"
+            f"  {trial.speed_up:.2f}x by {by}",
+            file=sys.stderr,
+        )
+        if trial.held_apart and trial.loss <= max_loss:
+            best = trial.decoder
+    if best is CAREFUL:
+        print("Nothing faster stayed within the loss.", file=sys.stderr)
+    print(short_spec(str(best)))

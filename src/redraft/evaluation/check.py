@@ -1,0 +1,106 @@
+"""A health check for a checkpoint that has never been tried here."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from redraft.evaluation.word_problems import problems
+from redraft.llm import LLM
+
+SAMPLES = 4
+MAX_TOKENS = 64
+NOISE = 0.15
+Text = tuple[list[int], list[int]]  # (prompt, reply)
+
+
+class Finding(NamedTuple):
+    name: str
+    detail: str
+    healthy: bool = True
+
+
+def check(llm: LLM) -> Iterator[Finding]:
+    """The texts are word problems, which are ordinary English, and which the embedded model knows."""
+    config, tokenizer = llm.config, llm.tokenizer
+    shift = ", logits shifted" if config.shift else ""
+    yield Finding(
+        "model", f"{config.attention} attention, blocks of {config.block_size}{shift}; decoder {llm.decoder}"
+    )
+    hello = [{"role": "user", "content": "Hello"}]
+    yield Finding("template", repr(tokenizer.render_chat(hello)) if tokenizer.template else "none; use --raw")
+    named = [
+        f"{index} {tokenizer.backend.id_to_token(index)!r}"
+        for index in (config.mask_id or 0, *llm.checkpoint.stop_ids)
+    ]
+    yield Finding("mask", "none: it is autoregressive" if config.mask_id is None else named[0])
+    yield Finding("stops", ", ".join(named[1:]))
+
+    texts = [
+        (_prompt(llm, each.question), tokenizer.encode_reply(each.solution)[:MAX_TOKENS])
+        for each in islice(problems("validation"), SAMPLES)
+    ]
+    yield _masked_loss(llm, texts)
+    prompts = [prompt for prompt, _ in texts]
+    settings = {"decoder": "threshold", "max_tokens": MAX_TOKENS}
+    cached = llm.generate(prompts, **settings)
+    yield Finding("answer", repr(cached[0].text))
+    same = sum(
+        a.text == b.text for a, b in zip(cached, llm.generate(prompts, cache="none", **settings), strict=True)
+    )
+    exact = config.attention == "block_causal"
+    why = "only rounding may part them" if exact else "this model's cache is approximate"
+    must_agree = exact and llm.dtype == torch.float32 and not llm.quantize
+    yield Finding(
+        "cache",
+        f"{same} of {SAMPLES} answers equal the uncached ones; {why}",
+        same == SAMPLES or not must_agree,
+    )
+    if config.block_size > 1:
+        yield _revision(
+            llm, [(prompt, result.token_ids) for prompt, result in zip(prompts, cached, strict=True)]
+        )
+
+
+def _prompt(llm: LLM, question: str) -> list[int]:
+    if llm.tokenizer.template:
+        return llm.tokenizer.encode_chat([{"role": "user", "content": question}])
+    return llm.tokenizer.encode(question + "\n")
+
+
+def _masked_loss(llm: LLM, texts: list[Text]) -> Finding:
+    """A wrong mask id, shift or attention leaves the loss near that of a blind guess."""
+    logits, targets, noised = _under_noise(llm, texts, random_tokens=False)
+    loss, blind = F.cross_entropy(logits[noised], targets[noised]).item(), math.log(llm.config.vocab_size)
+    return Finding(
+        "loss", f"{loss:.2f} nats on masked text; a blind guess gives {blind:.2f}", loss < blind / 2
+    )
+
+
+def _revision(llm: LLM, answers: list[Text]) -> Finding:
+    """SPD overwrites every token at every step, so right ones must survive and wrong ones must not."""
+    logits, targets, noised = _under_noise(llm, answers, random_tokens=True)
+    right = (logits.argmax(dim=-1) == targets).float()
+    kept, repaired = right[~noised].mean().item(), right[noised].mean().item()
+    revises = kept >= 0.95 and repaired >= 0.5
+    verdict = "spd and redraft should be safe" if revises else "do not use spd or redraft"
+    detail = f"keeps {kept:.0%} of its own tokens and repairs {repaired:.0%} of planted errors; {verdict}"
+    return Finding("revision", detail, revises or llm.decoder.name not in ("spd", "redraft"))
+
+
+def _under_noise(llm: LLM, texts: list[Text], random_tokens: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The replies' logits, their true tokens, and which of them were replaced."""
+    config, rng, parts = llm.config, np.random.default_rng(0), []
+    for prompt, reply in texts:
+        noised = rng.random(len(reply)) < NOISE
+        wrong = rng.integers(config.vocab_size, size=len(reply)) if random_tokens else config.mask_id or 0
+        shown = reply if config.shift and config.block_size == 1 else np.where(noised, wrong, reply).tolist()
+        logits = llm.logits(prompt + shown)[len(prompt) - config.shift :][: len(reply)]
+        parts.append((logits, torch.tensor(reply, dtype=torch.long), torch.from_numpy(noised)))
+    logits, targets, replaced = (torch.cat(column) for column in zip(*parts, strict=True))
+    return logits, targets, replaced

@@ -1,0 +1,162 @@
+"""The benchmarks: where their data lies, and how each paper asks their questions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from redraft.errors import require
+from redraft.evaluation import items, word_problems
+from redraft.evaluation.items import Item
+from redraft.evaluation.programs import Tests
+from redraft.rows import Columns, Row, read_rows
+from redraft.settings import check_range, check_types, require_known
+
+GENERATED_PROBLEMS = 1000
+
+
+class Style(NamedTuple):
+    ask: str = "{}"
+    shots: int = 0
+    shown: str = "\n{}\n\n"  # a worked example's solution, after its question
+    stops: tuple[str, ...] = ()
+    raw_stops: tuple[str, ...] = ()  # only without a chat template, where the model continues the prompt
+
+
+class Task(NamedTuple):
+    item: Callable[[Row], Item]
+    dmax: Style = Style()
+    rdd: Style = Style()  # its paper gives the shots; the wording is lm-evaluation-harness's
+    hub: tuple[str, ...] = ()
+    hub_shots: str | None = None
+
+
+STEP_BY_STEP = Style("Question: {}\nLet's think step by step\nAnswer:", shown=" {}\n\n")
+QUESTION = Style("Question: {}\nAnswer:", 5, " {}\n\n", ("Question:",))
+BOXED = Style("{}\nLet's think step by step, and put your final answer within \\boxed{}.")
+MINERVA = Style("Problem:\n{}\n\nSolution:", 4, " {}\n\n", ("Problem:",))
+ENCLOSE = "Please enclose your code within delimiters as follows:\n```python\n# YOUR CODE HERE\n```\n\n"
+EXPERT = "You are an expert Python programmer, and here is your task: {}"
+SOLVE = "Write a solution to the following problem and make sure that it passes the tests:\n"
+MATH = "EleutherAI/hendrycks_math"
+SUBJECTS = (
+    "algebra counting_and_probability geometry intermediate_algebra number_theory prealgebra precalculus"
+)
+
+TASKS = {
+    "gsm8k": Task(
+        items.gsm8k, STEP_BY_STEP, QUESTION, ("openai/gsm8k:main:test",), "openai/gsm8k:main:train"
+    ),
+    "math": Task(
+        items.math,
+        BOXED,
+        MINERVA,
+        tuple(f"{MATH}:{each}:test" for each in SUBJECTS.split()),
+        f"{MATH}:algebra:train",
+    ),
+    "math500": Task(items.math, BOXED, MINERVA, ("HuggingFaceH4/MATH-500::test",), f"{MATH}:algebra:train"),
+    "minerva-algebra": Task(items.math, BOXED, MINERVA, (f"{MATH}:algebra:test",), f"{MATH}:algebra:train"),
+    "asdiv": Task(items.asdiv, STEP_BY_STEP, QUESTION._replace(shots=0), ("EleutherAI/asdiv::validation",)),
+    "humaneval": Task(
+        items.humaneval,
+        Style(SOLVE + "```python\n{}\n```\n\n" + ENCLOSE),
+        Style(raw_stops=("\nclass", "\ndef", "\n#", "\nif", "\nprint")),
+        ("openai/openai_humaneval::test",),
+    ),
+    "mbpp": Task(
+        items.mbpp,
+        Style(f"{EXPERT}\n\n{ENCLOSE}", shown="```python\n{}\n```\n\n"),
+        Style(f"{EXPERT}\n[BEGIN]\n", 3, "{}\n[DONE]\n\n", ("[DONE]",)),
+        ("google-research-datasets/mbpp:sanitized:prompt+test+validation+train",),
+    ),
+    "words": Task(items.own),
+    "own": Task(items.own),
+}
+
+
+@dataclass(frozen=True)
+class Exam:
+    """Which questions are asked, and how."""
+
+    task: str
+    data: str | None = None
+    style: Literal["dmax", "rdd"] = "dmax"
+    shots: int | None = None
+    shots_data: str | None = None
+    limit: int | None = None
+    raw: bool = False
+    prompt_column: str | None = None
+    response_column: str | None = None
+    run_code: bool = False
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        require_known(self.task, TASKS, "task")
+        require(self.data or self.task != "own", "name your questions with --data")
+        check_range(self, "shots", 0)
+        check_range(self, "limit", 1)
+
+    @property
+    def wording(self) -> Style:
+        style: Style = getattr(TASKS[self.task], self.style)
+        style = style if self.shots is None else style._replace(shots=self.shots)
+        return style._replace(stops=style.stops + style.raw_stops * self.raw)
+
+    def questions(self) -> tuple[list[Row], list[Item]]:
+        """Rows whose prompts are ready to send, and the items that grade them.
+
+        With no other source of worked examples, the first rows serve, and are then not scored.
+        """
+        task, style, rows = TASKS[self.task], self.wording, self.rows()
+        source = self.shots_data or (None if self.data else task.hub_shots)
+        examples = (self._read(source) if source and style.shots else rows)[: style.shots]
+        rows = rows[0 if source else style.shots :][: self.limit]
+        require(rows and len(examples) == style.shots, f"there are too few rows for {style.shots} shots")
+        preamble = "".join(
+            _fill(style.ask, each.question) + _fill(style.shown, each.solution)
+            for each in self._items(examples)
+        )
+        graded = self._items(rows)
+        require(
+            self.run_code or not any(isinstance(item.answer, Tests) for item in graded),
+            "this task runs the model's code on your machine; read docs/evaluation.md, then pass --run-code",
+        )
+        prompts = (
+            preamble + _fill(style.ask, item.question)
+            if preamble or isinstance(item.question, str)
+            else item.question
+            for item in graded
+        )
+        return [
+            Row({"prompt": prompt}, row.source) for row, prompt in zip(rows, prompts, strict=True)
+        ], graded
+
+    def rows(self) -> list[Row]:
+        if self.data or self.task != "words":
+            return [
+                row
+                for data in ([self.data] if self.data else TASKS[self.task].hub)
+                for row in self._read(data)
+            ]
+        problems = islice(
+            word_problems.problems("test"), (self.limit or GENERATED_PROBLEMS) + self.wording.shots
+        )
+        return [
+            Row({"prompt": each.question, "response": each.solution}, f"problem {n}")
+            for n, each in enumerate(problems, 1)
+        ]
+
+    def _read(self, data: str) -> list[Row]:
+        return read_rows(data, Columns(self.prompt_column, self.response_column))
+
+    def _items(self, rows: list[Row]) -> list[Item]:
+        graded = []
+        for row in rows:
+            with row.blamed():
+                graded.append(TASKS[self.task].item(row))
+        return graded
+
+
+def _fill(template: str, text: object) -> str:
+    require(isinstance(text, str), "shots need questions that are text, not conversations")
+    return template.replace("{}", str(text), 1)

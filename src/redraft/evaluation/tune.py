@@ -1,0 +1,122 @@
+"""Finds the fastest decoder within a stated loss on half of the prompts, and confirms it on the rest."""
+
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Literal, NamedTuple
+
+from redraft.decoding import Decoder
+from redraft.engine.options import Options
+from redraft.errors import require
+from redraft.evaluation.answers import marked_answer, same_answer
+from redraft.evaluation.items import Item
+from redraft.evaluation.metrics import Outcome, Z
+from redraft.evaluation.runs import decode, grade, sweep
+from redraft.jobs import Job
+from redraft.llm import LLM
+from redraft.rows import Row
+
+[CAREFUL] = sweep("threshold:threshold=0.99")
+# Each from careful to bold. The second list is only for a model that was trained to revise.
+ANY_MODEL = [
+    "threshold:threshold=0.95/0.9/0.8/0.7/0.6/0.5/0.3",
+    "factor:factor=0.5/1/2/4",
+    "rdd:factor=1/2/4",
+]
+REVISING = {
+    "spd": ["spd:threshold=0.9/0.7/0.5/0.3/0", "redraft:threshold=0.9/0.7/0.5/0.3/0"],
+    "edit": ["edit:threshold=0.9/0.7/0.5/0.3", "edit:threshold=0.5/0.3,edit_threshold=0"],
+}
+REVISING["redraft"] = REVISING["spd"]
+FEWEST_PROMPTS = 20
+
+
+class Trial(NamedTuple):
+    decoder: Decoder
+    held_apart: bool
+    loss: float  # in points, against careful decoding
+    margin: float  # of the loss, at 95%
+    tokens_per_forward: float
+    speed_up: float
+
+
+@dataclass
+class Half:
+    job: Job
+    items: list[Item] | None
+    held_apart: bool
+    cost: Literal["seconds", "forwards"]
+
+    def __post_init__(self) -> None:
+        self.careful = self._decode(CAREFUL)
+
+    def trial(self, decoder: Decoder) -> Trial:
+        outcomes = self._decode(decoder)
+        losses = [
+            100
+            * (
+                careful["correct"] - tried["correct"]
+                if self.items
+                else 1 - agreement(tried["text"], careful["text"])
+            )
+            for careful, tried in zip(self.careful, outcomes, strict=True)
+        ]
+        margin = Z * statistics.stdev(losses) / len(losses) ** 0.5
+        speed = _total(outcomes, "tokens") / _total(outcomes, "forwards")
+        speed_up = _total(self.careful, self.cost) / _total(outcomes, self.cost)
+        return Trial(decoder, self.held_apart, statistics.fmean(losses), margin, speed, speed_up)
+
+    def _decode(self, decoder: Decoder) -> list[Outcome]:
+        outcomes = [outcome for _, outcome in sorted(decode(self.job, decoder))]
+        return grade(self.items, outcomes) if self.items else outcomes
+
+
+def tune(
+    llm: LLM,
+    rows: Sequence[Row],
+    items: Sequence[Item] | None,
+    options: Options,
+    max_loss: float,
+    cost: Literal["seconds", "forwards"],
+    raw: bool = False,
+) -> Iterator[Trial]:
+    """Yields every trial. The last is the answer if it is held apart and within the loss; else CAREFUL is."""
+    require(
+        len(rows) >= FEWEST_PROMPTS, f"tuning needs at least {FEWEST_PROMPTS} prompts; give a few hundred"
+    )
+    require(
+        llm.config.block_size > 1,
+        f"{llm.checkpoint.name} decodes one token at a time, so there is nothing to tune",
+    )
+    order = random.Random(0).sample(range(len(rows)), len(rows))  # files are often sorted
+    parts = order[::2], order[1::2]
+    jobs = [Job(llm, [rows[i] for i in part], Row.prompt if raw else Row.question, options) for part in parts]
+    choosing, confirming = (
+        Half(job, [items[i] for i in part] if items else None, part is parts[1], cost)
+        for job, part in zip(jobs, parts, strict=True)
+    )
+    passed = []
+    for spec in ANY_MODEL + REVISING.get(llm.decoder.name, []):
+        for decoder in sweep(spec):
+            yield (trial := choosing.trial(decoder))
+            if trial.loss - trial.margin > max_loss:
+                break  # bolder settings would lose more
+            if trial.loss <= max_loss and trial.speed_up > 1:
+                passed.append(trial)
+    for candidate in sorted(passed, key=lambda trial: -trial.speed_up):
+        yield (trial := confirming.trial(candidate.decoder))
+        if trial.loss <= max_loss:
+            return
+
+
+def agreement(text: str, careful: str) -> float:
+    """Whether the marked answers are the same. Without one, the share of words that match."""
+    if answer := marked_answer(careful):
+        return float(text == careful or same_answer(marked_answer(text), answer))
+    return SequenceMatcher(None, text.split(), careful.split(), autojunk=False).ratio()
+
+
+def _total(outcomes: Sequence[Outcome], key: str) -> float:
+    return sum(outcome[key] for outcome in outcomes)

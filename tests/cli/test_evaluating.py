@@ -1,0 +1,154 @@
+"""eval, tune and check."""
+
+import json
+import re
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+from redraft import LLM
+from redraft.decoding import parse_decoder
+from redraft.evaluation import tune
+from redraft.evaluation.word_problems import problems
+from redraft.journal import Journal
+from support import GOLDEN, edited_copy, write_rows
+
+WORDS = ["eval", "--limit", 6, "--max-tokens", 256]
+
+
+def results(name="out.json"):
+    return json.loads(Path(name).read_text())
+
+
+def word_problems(count, labelled=True):
+    rows = [
+        {"question": each.question} | ({"answer": each.answer} if labelled else {})
+        for each in islice(problems("validation"), count)
+    ]
+    write_rows(Path("rows.jsonl"), rows)
+    return rows
+
+
+def test_a_sweep_gives_a_table_every_item_and_a_page(redraft):
+    decoders = ["--decoder", "spd:threshold=0/0.9", "--decoder", "rdd"]
+    outcome = redraft(*WORDS, *decoders, "--output", "out.json", "--report", "out.html")
+    assert outcome.status == 0 and len(re.findall(r"^tiny +(spd|rdd)", outcome.out, re.MULTILINE)) == 3
+    assert "Forwards are all model calls" in outcome.out
+    for run in results()["runs"]:
+        low, high = run["metrics"]["interval"]
+        assert (
+            low < run["metrics"]["accuracy"] <= high
+            and run["options"]["seed"] == 0
+            and "torch" in run["versions"]
+        )
+        assert [each["text"][:3] != "" for each in run["outcomes"]] == [True] * 6
+    page = Path("out.html").read_text()
+    assert page.count("<svg") == 1 and not re.search(r'(src|href)="[^#]', page)
+
+    beside = redraft(*WORDS, "--model", "tiny-base", "--compare", "out.json").out
+    assert beside.count("\ntiny ") == 3 and beside.count("\ntiny-base ") == 1
+    assert "other questions" in redraft("eval", "--limit", 2, "--compare", "out.json").err
+
+
+def test_only_tokens_before_the_end_count_and_every_forward_does(redraft):
+    rows = word_problems(3)
+    redraft("eval", "--data", "rows.jsonl", "--output", "out.json")
+    llm, [run] = LLM(), results()["runs"]
+    answers = llm.chat([[{"role": "user", "content": row["question"]}] for row in rows])
+    tokens = [len(llm.tokenizer.encode_reply(each["text"])) for each in run["outcomes"]]
+    assert tokens == [each["tokens"] for each in run["outcomes"]]
+    assert run["metrics"]["tokens_per_forward"] == sum(tokens) / sum(each.forwards for each in answers)
+    assert run["metrics"]["tokens_per_second"] == sum(tokens) / sum(
+        each["seconds"] for each in run["outcomes"]
+    )
+
+
+def test_an_interrupted_evaluation_resumes_without_decoding_anything_twice(redraft, monkeypatch):
+    add, added = Journal.add, []
+
+    def fails_once(journal, index, row):
+        added.append(index)
+        if len(added) == 9:
+            raise OSError("disk full")
+        add(journal, index, row)
+
+    monkeypatch.setattr(Journal, "add", fails_once)
+    command = [*WORDS, "--decoder", "spd:threshold=0/0.9", "--output", "out.json"]
+    assert [redraft(*command).status for _ in range(3)] == [1, 0, 1]
+    assert len(added) == 13 and [len(run["outcomes"]) for run in results()["runs"]] == [6, 6]
+
+
+def test_users_text_stays_text_in_the_page(redraft):
+    write_rows(Path("<b>$x$.jsonl"), [{"question": "<script>alert(1)</script> {}", "answer": "-1"}])
+    model = edited_copy("sdar", Path("<i>$\\a$"))
+    redraft("eval", "--model", model, "--data", "<b>$x$.jsonl", "--report", "out.html", "--max-tokens", 4)
+    page = Path("out.html").read_text()
+    assert "&lt;script&gt;" in page and not re.search("<(script|b|i)>", page)
+
+
+def test_code_runs_only_when_asked(redraft):
+    write_rows(Path("rows.jsonl"), [{"prompt": "f", "tests": ["assert f() == 1"]}])
+    assert "--run-code" in redraft("eval", "--data", "rows.jsonl").err
+    assert " 0.0 " in redraft("eval", "--data", "rows.jsonl", "--run-code", "--max-tokens", 8).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--task", "gsm8"], "did you mean 'gsm8k'"),
+        (["--task", "gsm8k", "--data", "rows.jsonl"], 'line 1: a row needs "answer"'),
+        (["--data", "missing.jsonl"], "No such file"),
+        (["--decoder", "spd:threshold=0/2"], "between 0 and 1"),
+        (["--style", "other"], "style must be"),
+        (["--output", "rows.jsonl"], "exists"),
+        (["--compare", "rows.jsonl"], "not a file of eval results"),
+        (["--workers", 2], "needs --ray"),
+    ],
+)
+def test_bad_input(arguments, message, redraft):
+    word_problems(1, labelled=False)
+    outcome = redraft("eval", "--limit", 1, *arguments)
+    assert outcome.status and message in outcome.err.splitlines()[-1]
+
+
+def test_a_small_moe_goes_through_lora_and_eval(redraft):
+    write_rows(Path("rows.jsonl"), [{"ask": "one", "reply": "1"}, {"ask": "two", "reply": "2"}])
+    data = ["--data", "rows.jsonl", "--prompt-column", "Ask", "--response-column", "reply"]
+    trained = redraft(
+        "train", "--model", GOLDEN / "llada2_moe", *data, "--output", "out", "--lora-rank", 16, 
+        "--steps", 150, "--learning-rate", 0.01,
+    )  # fmt: skip
+    assert trained.status == 0
+    assert re.search(r"out +spd\S* +100.0", redraft("eval", "--model", "out", *data, "--max-tokens", 8).out)
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_tune_confirms_a_faster_setting_and_rejects_a_reckless_one(labelled, redraft, monkeypatch):
+    monkeypatch.setattr(tune, "ANY_MODEL", ["threshold:threshold=0"])
+    monkeypatch.setattr(tune, "REVISING", {"spd": ["spd"]})
+    word_problems(24, labelled)
+    outcome = redraft(
+        "tune", "--data", "rows.jsonl", "--by", "forwards", "--max-loss", 9, "--max-tokens", 256
+    )
+    assert parse_decoder(outcome.out) == parse_decoder("spd")
+    assert re.findall(r"held apart +(\w+)", outcome.err) == ["spd"]
+
+
+def test_tune_never_offers_spd_to_a_model_without_oput(redraft, monkeypatch):
+    monkeypatch.setattr(tune, "ANY_MODEL", ["threshold:threshold=0"])
+    word_problems(20, labelled=False)
+    outcome = redraft("tune", "--model", "tiny-base", "--data", "rows.jsonl", "--max-tokens", 32)
+    assert outcome.out == "threshold:threshold=0.99\n" and "spd" not in outcome.err
+
+
+def test_check_tells_a_model_that_revises_from_one_that_does_not(redraft):
+    tiny, base = redraft("check", "tiny"), redraft("check", "tiny-base")
+    assert (tiny.status, base.status) == (0, 0)
+    assert "should be safe" in tiny.out and "do not use spd" in base.out
+    assert "<|user|> Hello<|assistant|>" in base.out and "1 '<|mask|>'" in base.out and "4 of 4" in base.out
+
+
+def test_check_fails_a_model_that_cannot_fill_masks(redraft):
+    outcome = redraft("check", GOLDEN / "dream")
+    assert outcome.status == 1 and "BAD loss" in outcome.out

@@ -1,0 +1,76 @@
+import pytest
+
+from redraft.evaluation import items
+from redraft.evaluation.answers import final_answer, same_answer, same_mathematics
+from redraft.rows import Row
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        ("So she makes $1,000.00.", "1000", "1"),
+        ("It is 1000.", "1,000", "100"),
+        ("The answer is 18 dollars over 7 days.", "18", "7"),
+        ("**Answer:** 18 dollars in 7 days", "18", "7"),
+        ("The answer is 5. No, the answer is 6.", "6", "5"),
+        ("The answer is 3 + 4 = 7.", "7", "3"),
+        ("The final answer is:\n\n42", "42", "4"),
+        ("Answer: Tom has 3 bags. Each has 4, so 12", "12", "3"),
+        ("#### 1. Find the cost\nIt costs 30", "30", "1"),
+        ("2 + 2 = 4\n#### -4", "-4", "4"),
+        ("That leaves 20-8", "8", "-8"),
+        (r"\boxed{3} is wrong, so \boxed{\text{12 eggs}} in 2 days", "12", "2"),
+        (r"\boxed{\$32,\!348}", "32348", "32"),
+        (r"\boxed{\frac{1}{2}}", "0.5", "1"),
+        (r"The answer is $3\sqrt{2}$.", r"\sqrt{18}", "3"),
+        ("The answer is 2.5%", "5/2", "25"),
+        ("The answer is 3:30 PM.", "3:30 p.m.", "3"),
+        ("The answer is 6 cm and 15 cm.", "6; 15", "6; 16"),
+        ("The answer is Mrs. Hilt.", "Mrs. Hilt", "Mrs. Smith"),
+        ("Answer: No, she cannot", "No", "Yes"),
+        ("Answer: not enough", "not enough", "No"),
+        ("答案\n北京", "北京", "上海"),
+    ],
+)
+def test_a_text_commits_to_one_answer(text, right, wrong):
+    assert same_answer(final_answer(text), right)
+    assert not same_answer(final_answer(text), wrong)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "  ", "The answer is 18 or 20.", r"\boxed{18, 20}", r"\boxed{}", "18/0"]
+)
+def test_no_answer_and_a_choice_of_answers_are_wrong(text):
+    assert not same_answer(final_answer(text), "18")
+
+
+@pytest.mark.parametrize(
+    ("given", "right", "same"),
+    [
+        (r"\dfrac{4}{3}", r"\frac43", True),
+        ("0.35625", ".35625", True),
+        ("90", r"90^\circ", True),
+        ("5", "x=5", True),
+        ("(1, 2)", "(12)", False),
+        ("(2,1)", "(1,2)", False),
+        ("2x-1", "2x+1", False),
+        ("[1,2)", "(1,2)", False),
+    ],
+)
+def test_mathematics(given, right, same):
+    assert same_mathematics(given, right) == same
+
+
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [
+        (42, "It is 42."),
+        ("Paris.", "paris"),
+        ("12 apples", "12"),
+        ("3 + 4 = 7\nSo 7 are left", "7"),
+        ("007", "7"),
+    ],
+)
+def test_a_users_own_answers(answer, text):
+    item = items.own(Row({"Question": "?", "Answer": answer}, "here"))
+    assert item.answered_by(text) and not item.answered_by("Rome")

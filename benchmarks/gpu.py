@@ -34,10 +34,10 @@ REQUESTS = {"moe": (96, 320, 6), "dense": (1024, 256, 8)}
 
 
 def run_checks():
-    from gpu import engine_checks, kernel_checks
+    from gpu import engine_checks, kernel_checks, training_checks
 
     torch.backends.cuda.matmul.allow_tf32 = False
-    checks, failed = kernel_checks.CHECKS | engine_checks.CHECKS, 0
+    checks, failed = kernel_checks.CHECKS | engine_checks.CHECKS | training_checks.CHECKS, 0
     for name, check in checks.items():
         try:
             check()

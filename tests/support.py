@@ -76,7 +76,9 @@ def run_scripted(decoder, canvas, script):
             np.broadcast_to(each, read.positions.shape) for each in script(len(trace), read.positions)
         )
         confidence = confidence.astype(np.float32)
-        prediction = Prediction(tokens, confidence, tokens, confidence, entropy=1 - confidence, margin=confidence)
+        prediction = Prediction(
+            tokens, confidence, tokens, confidence, entropy=1 - confidence, margin=confidence
+        )
         before, asked = Snapshot(canvas), read
         try:
             read = decoding.send(prediction)

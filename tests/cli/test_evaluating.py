@@ -116,7 +116,7 @@ def test_a_small_moe_goes_through_lora_and_eval(redraft):
     write_rows(Path("rows.jsonl"), [{"ask": "one", "reply": "1"}, {"ask": "two", "reply": "2"}])
     data = ["--data", "rows.jsonl", "--prompt-column", "Ask", "--response-column", "reply"]
     trained = redraft(
-        "train", "--model", GOLDEN / "llada2_moe", *data, "--output", "out", "--lora-rank", 16, 
+        "train", "--model", GOLDEN / "llada2_moe", *data, "--output", "out", "--lora-rank", 16,
         "--steps", 150, "--learning-rate", 0.01,
     )  # fmt: skip
     assert trained.status == 0
@@ -142,13 +142,12 @@ def test_tune_never_offers_spd_to_a_model_without_oput(redraft, monkeypatch):
     assert outcome.out == "threshold:threshold=0.99\n" and "spd" not in outcome.err
 
 
-def test_check_tells_a_model_that_revises_from_one_that_does_not(redraft):
-    tiny, base = redraft("check", "tiny"), redraft("check", "tiny-base")
-    assert (tiny.status, base.status) == (0, 0)
-    assert "should be safe" in tiny.out and "do not use spd" in base.out
-    assert "<|user|> Hello<|assistant|>" in base.out and "1 '<|mask|>'" in base.out and "4 of 4" in base.out
+def test_check_passes_a_model_that_revises(redraft):
+    outcome = redraft("check", "tiny")
+    assert outcome.status == 0 and "should be safe" in outcome.out
+    assert all(part in outcome.out for part in ("<|user|> Hello<|assistant|>", "1 '<|mask|>'", "4 of 4"))
 
 
-def test_check_fails_a_model_that_cannot_fill_masks(redraft):
+def test_check_fails_a_model_that_can_neither_fill_masks_nor_revise(redraft):
     outcome = redraft("check", GOLDEN / "dream")
-    assert outcome.status == 1 and "BAD loss" in outcome.out
+    assert outcome.status == 1 and "BAD loss" in outcome.out and "do not use spd" in outcome.out

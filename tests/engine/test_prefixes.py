@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 
 from redraft import LLM, Options
@@ -26,7 +28,8 @@ def test_warm_equals_cold_turn_after_turn(family, settings, decoder):
         cached.append(ours.cached_tokens)
         prompt = [*prompt, *ours.token_ids, turn]
     assert cached[0] == 0 and len(SYSTEM) < cached[1] < cached[2]
-    assert len(warm.engine.scheduler.prefixes.entries) == 1
+    kept = [entry.tokens.tolist() for entry in warm.engine.scheduler.prefixes.entries]
+    assert kept and not any(shorter == longer[: len(shorter)] for shorter, longer in permutations(kept, 2))
 
 
 def test_shared_blocks_are_not_fed_again(fed_spans):

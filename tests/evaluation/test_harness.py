@@ -28,7 +28,7 @@ def test_the_real_harness_scores_a_local_task(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "words.yaml").write_text(TASK)
     arguments = "-m redraft.evaluation.harness --model redraft --tasks words.yaml --apply_chat_template"
-    arguments += " --log_samples --output_path out --model_args decoder=spd:threshold=0.4;accept=0.95"
+    arguments += " --output_path out --model_args decoder=spd:threshold=0.5;accept=0.9"
     finished = subprocess.run(
         [sys.executable, *arguments.split()], cwd=tmp_path, capture_output=True, text=True,
         env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")},

@@ -8,11 +8,11 @@ import pytest
 
 pytest.importorskip("triton")
 
-from gpu import engine_checks, kernel_checks
+from gpu import engine_checks, kernel_checks, training_checks
 from redraft.engine.warmup import fastest_runner
 from redraft.kernels.gpu import attention, reduce
 
-CHECKS = kernel_checks.CHECKS | engine_checks.CHECKS
+CHECKS = kernel_checks.CHECKS | engine_checks.CHECKS | training_checks.CHECKS
 # The interpreter computes masked lanes and padding too, whose values are never used.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 

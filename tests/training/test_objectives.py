@@ -61,6 +61,15 @@ def test_training_sees_exactly_what_decoding_would(family, attention, settings):
         torch.testing.assert_close(ours, llm.logits(ids)[position - source.config.shift], atol=1e-3, rtol=0)
 
 
+def test_in_blocks_of_one_a_shifted_model_is_trained_on_the_next_token():
+    source, model = trainable("dream", "block_causal")
+    [example] = noiser(source, objective="masked").noise(Example(np.arange(17, dtype=np.int32), 5), (1,), 12)
+    batch = collate([example], source.config, CPU)
+    expected = golden_llm("dream", attention="block_causal", block_size=1).logits(example.clean)[4:16]
+    assert len(batch.tokens) == 16 and batch.targets[:12].tolist() == list(range(5, 17))
+    torch.testing.assert_close(model.head(batch.hidden(model))[:12], expected, atol=1e-3, rtol=0)
+
+
 def test_what_each_objective_supervises():
     source, _ = trainable("sdar")
     masked, oput = noised(source, objective="masked"), noised(source, objective="oput")

@@ -90,4 +90,6 @@ def _lay_out(example: Noised, config: ModelConfig) -> tuple[NDArray[np.int64], N
     if config.shift:
         # A window's first token is predicted from the finished block before it: the clean copy.
         rows = np.where(opening[supervised - noisy[0]] == supervised, supervised, rows) - 1
+        if windows.size == 1:  # which is next-token prediction, and reads no noisy copy
+            inputs = inputs[:, : len(clean)]
     return inputs, np.stack([rows, example.clean[supervised]])

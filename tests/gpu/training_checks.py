@@ -1,0 +1,48 @@
+"""The training ops that only a GPU has, against the ones that a CPU uses. Needs no pytest."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from gpu.kernel_checks import DEVICE, assert_near, randn
+from redraft.grid import BlockGrid
+from redraft.models.layers import ExpertLinear
+from redraft.models.shapes import LLADA2_MINI
+from redraft.training.attention import attention_for
+from redraft.training.batch import Noised, collate
+
+
+def with_gradients(function, inputs, device, dtype):
+    inputs = [each.detach().to(device, dtype).requires_grad_() for each in inputs]
+    output = function(*inputs)
+    return [each.cpu() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))]
+
+
+def assert_same_on_both(function, *inputs):
+    ours = with_gradients(function, inputs, DEVICE, torch.bfloat16)
+    for pair in zip(ours, with_gradients(function, inputs, "cpu", torch.float32), strict=True):
+        assert_near(*pair, torch.bfloat16)
+
+
+def sparse_attention():
+    config = replace(LLADA2_MINI, heads=4, kv_heads=2)
+    examples = [
+        Noised(*[np.ones(length, int)] * 4, 0, BlockGrid(32, 0), BlockGrid(window, 0))
+        for length, window in ((448, 32), (320, 96))
+    ]
+    sight = collate(examples, config, DEVICE).sight
+    inputs = (randn(sight[0].numel(), heads, 128, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    assert_same_on_both(lambda q, k, v: attention_for(sight.to(q.device), config)(q, k, v), *inputs)
+
+
+def grouped_experts():
+    module, counts = ExpertLinear(4, 64, 32), torch.tensor([5, 0, 30, 2])
+    assert_same_on_both(
+        lambda x, weight: torch.func.functional_call(module, {"weight": weight}, (x, counts.to(x.device))),
+        randn(37, 64, dtype=torch.bfloat16),
+        randn(4, 32, 64, dtype=torch.bfloat16),
+    )
+
+
+CHECKS = {"training-sparse_attention": sparse_attention, "training-grouped_experts": grouped_experts}

@@ -45,10 +45,11 @@ def main(test, stages):
             results = llm.generate(prompts, max_tokens=192, **options)
             answers = [result.token_ids for result in results]
             right = sum(item.answered_by(result.text) for item, result in zip(asked, results, strict=True))
+            speed = sum(map(len, answers)) / sum(result.forwards for result in results)
             print(
-                f"{stage} {options}: {sum(map(len, answers)) / sum(each.forwards for each in results):.2f} tokens a "
-                f"forward, perplexity {perplexity(judge, prompts, answers):.2f}, {repeated_share(answers):.0%} "
-                f"repeated, {right} of {QUESTIONS} right\n    {results[1].text!r}",
+                f"{stage} {options}: {speed:.2f} tokens a forward,",
+                f"perplexity {perplexity(judge, prompts, answers):.2f},",
+                f"{repeated_share(answers):.0%} repeated, {right} of {QUESTIONS} right\n{results[1].text!r}",
                 flush=True,
             )
 

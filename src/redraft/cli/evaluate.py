@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -58,7 +58,7 @@ def evaluate(
     from redraft.evaluation.tasks import Exam
 
     # All that can be refused is, before the model loads.
-    exam = Exam(**asdict(asking) | {"task": asking.task or ("own" if asking.data else "words")})
+    exam = Exam(**asdict(replace(asking, task=asking.task or ("own" if asking.data else "words"))))
     options, specs = parse_options(asdict(sampling)), decoder or []
     for spec in specs:
         sweep(spec)

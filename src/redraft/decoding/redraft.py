@@ -22,6 +22,7 @@ class Redraft(Decoder):
     stall: int = 0
     sensitivity: float = 2.0
     tail: bool = True
+    keep: float | None = None
 
     def __post_init__(self) -> None:
         check_types(self)
@@ -88,6 +89,15 @@ class Redraft(Decoder):
             run = np.logical_and.accumulate(confidence[masks] >= threshold)
             run[:1] = True
             shown = np.setdiff1d(rest, masks[~run])
+            if self.keep is not None and limit < len(active):
+                cut = limit + int(np.logical_and.accumulate(confidence[limit:] >= self.keep).sum())
+                shown = shown[shown < limit]
+                if len(shown) == limit - first:
+                    shown = np.arange(first, cut)
+                else:
+                    cut = limit
+                canvas.remask(active[cut:])
+                blocks[:] = [b for b in blocks if b.start < window.start + cut] or blocks[:1]
             canvas.commit(active[shown], tokens[shown], confidence[shown])
             beliefs = top_confidence.copy()
             if self.failed == "soft":

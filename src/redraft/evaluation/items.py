@@ -69,4 +69,4 @@ def own(row: Row) -> Item:
 def _lines(code: object) -> str:
     lines = code if isinstance(code, list) else [code]
     require(all(isinstance(line, str) for line in lines), "tests must be Python code, or a list of lines")
-    return "\n".join(lines)
+    return "\n".join(map(str, lines))

@@ -1,4 +1,4 @@
-"""Writes the second task's data, and an untrained model of tiny's size with a tokenizer fitted to it."""
+"""Writes both tasks' data, and for the second an untrained model of tiny's size with its own tokenizer."""
 
 import runpy
 from itertools import islice
@@ -10,6 +10,8 @@ TINY = runpy.run_path(str(Path(__file__).parents[1] / "tiny" / "prepare.py"))
 SPLIT = r"\n *| ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]|\s"
 RUN = Path("runs/beyond/functions")
 
+TINY["write_problems"](RUN.parent / "words" / "prompts.jsonl", "train", 32_000, seed=3)
+TINY["write_problems"](RUN.parent / "words" / "validation.jsonl", "validation", 500)
 rows = TINY["write_rows"](RUN / "train.jsonl", list(islice(functions("train"), 80_000)))
 TINY["write_rows"](RUN / "prompts.jsonl", list(islice(functions("train", 1), 32_000)))
 for split, count in (("validation", 500), ("test", 1000)):

@@ -74,10 +74,14 @@ class Canvas:
         self.show(positions, tokens, 1)
 
     def remask(self, positions: Ints) -> None:
+        """`withdraw`, and sampling draws afresh there."""
+        self.withdraw(positions)
+        self.remasks[positions] += 1
+
+    def withdraw(self, positions: Ints) -> None:
         self.tokens[positions] = self.mask_id
         self.confidence[positions] = 0
         self.masked[positions] = True
-        self.remasks[positions] += 1
         self.show(positions, self.tokens[positions], 0)
 
     def show(self, positions: Ints, tokens: Ints, beliefs: Floats | float) -> None:

@@ -24,7 +24,9 @@ def pairs(data, *columns):
         ("a.json", LINES.encode()),
         ("a.JSON", json.dumps(ROWS, indent=2).encode("utf-8-sig")),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.jsonl", json.dumps(ROWS).encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", b"sep=,\n" + CSV.encode()),
         (
             "a.csv",
             ("\n" + CSV.replace("question,a", "Question, A") + ",\n")

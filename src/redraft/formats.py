@@ -29,7 +29,7 @@ def read_records(data: str | Path) -> Located:
         return _from_datasets(
             data, path=hub["name"], name=hub["config"] or None, split=hub["split"] or "train"
         )
-    return READERS.get(path.suffix.lower(), _json_lines)(path)
+    return READERS.get(path.suffix.lower(), _json)(path)
 
 
 def _text(path: Path) -> str:
@@ -44,8 +44,8 @@ def _plain(path: Path) -> Located:
     return ((place, {"prompt": line}) for place, line in _lines(_text(path)))
 
 
-def _json_lines(path: Path, text: str | None = None) -> Located:
-    for place, line in _lines(_text(path) if text is None else text):
+def _json_lines(path: Path, text: str) -> Located:
+    for place, line in _lines(text):
         try:
             yield place, json.loads(line)
         except json.JSONDecodeError as error:
@@ -71,7 +71,7 @@ def _gzip(path: Path) -> Located:
 
 def _table(path: Path) -> Located:
     """Every cell stays text, so that an answer of 007 or NA is not changed."""
-    text = _text(path)
+    text = re.sub(r"\Asep=.$", "", _text(path), flags=re.MULTILINE)  # Excel's hint
     header_line = text.lstrip().partition("\n")[0]
     separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=header_line.count)
     csv.field_size_limit(2**31 - 1)
@@ -85,7 +85,8 @@ def _table(path: Path) -> Located:
                 continue
             require(
                 len(cells) == len(header),
-                f"{where}: {len(cells)} cells under {len(header)} headers; quote any with {separator!r}",
+                f"{where}: {len(cells)} cells under {len(header)} headers; "
+                f"put the headers first, and quote cells that hold {separator!r}",
             )
             yield f"line {reader.line_num}", dict(zip(header, cells, strict=True))
     except csv.Error as error:
@@ -126,7 +127,7 @@ def _numbered(items: list[Any]) -> Located:
 
 
 READERS: dict[str, Callable[[Path], Located]] = {
-    ".jsonl": _json_lines, ".json": _json, ".gz": _gzip, ".txt": _plain, ".csv": _table, ".tsv": _table,
+    ".jsonl": _json, ".json": _json, ".gz": _gzip, ".txt": _plain, ".csv": _table, ".tsv": _table,
     ".parquet": _parquet,
     ".xml": _xml,
 }  # fmt: skip

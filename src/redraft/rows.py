@@ -32,11 +32,10 @@ class Row:
         return next((found[name.lower()] for name in names if name.lower() in found), None)
 
     def need(self, *names: str) -> Any:
-        value = self.get(*names)
-        wanted = " or ".join(f'"{name}"' for name in names)
-        require(
-            value is not None, f"a row needs {wanted}, but has only {', '.join(self.fields) or 'nothing'}"
-        )
+        if (value := self.get(*names)) is None:
+            wanted = " or ".join(f'"{name}"' for name in names)
+            held = ", ".join(key for key, each in self.fields.items() if each is not None)
+            raise RedraftError(f"a row needs {wanted}, but has only {held or 'empty fields'}")
         return value
 
     def text(self, *names: str) -> str:

@@ -79,11 +79,11 @@ def evaluate(
             journal, lambda decoder: bar.update(task, advance=1, description=decoder.name)
         )
     shown = results | {"runs": earlier + results["runs"]}
+    if report:
+        write_text(report, page(shown))
     if journal:
         write_json(journal.output, results)
         journal.discard()
-    if report:
-        write_text(report, page(shown))
     print_table(HEADINGS, table(shown), words=2)
     print(f"{len(questions[1])} questions. {results['counting']}")
     if unfinished := sum(run["metrics"]["unfinished"] for run in results["runs"]):

@@ -24,7 +24,7 @@ class Dream(Decoder):
 
     def __post_init__(self) -> None:
         check_types(self)
-        check_range(self, "steps", 1, 2**16)
+        check_range(self, "steps", 1, 4096)
 
     def fill(self, canvas: Canvas, block: range) -> Steps:
         times = np.linspace(1, 0.001, (self.steps or len(block)) + 1)

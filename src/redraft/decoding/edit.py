@@ -21,7 +21,7 @@ class Edit(Decoder):
     def __post_init__(self) -> None:
         check_types(self)
         check_range(self, "threshold edit_threshold", 0, 1)
-        check_range(self, "max_post_steps", 0, 1024)
+        check_range(self, "max_post_steps", 0, 256)
 
     def fill(self, canvas: Canvas, block: range) -> Steps:
         active, post_steps = canvas.masks_in(block), 0

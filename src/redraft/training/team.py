@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from redraft.devices import pick_device
 from redraft.errors import RedraftError, needs_extra
 
+PATIENCE = timedelta(hours=2)  # the others wait while the first saves and validates
+
 
 class Team:
     def __init__(self, device: str | None) -> None:
@@ -22,7 +25,7 @@ class Team:
             with needs_extra("train"):
                 from accelerate import PartialState
 
-            state = PartialState(cpu=self.device.type == "cpu")
+            state = PartialState(cpu=self.device.type == "cpu", timeout=PATIENCE)
             self.rank = state.process_index
             self.device = self.device if self.device.type == "cpu" else state.device
             self.mesh = init_device_mesh(self.device.type, (self.size,))
@@ -64,7 +67,7 @@ class Team:
             yield self.leads
             succeeded = True
         finally:
-            if not self.least(succeeded) and succeeded:
+            if not self.least(int(succeeded)) and succeeded:
                 raise RedraftError("the first process failed; see its message")
 
 

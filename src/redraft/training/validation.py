@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from redraft.engine.request import DEFAULT_MAX_TOKENS
 from redraft.evaluation.answers import final_answer, same_answer
 from redraft.llm import LLM
 from redraft.training.data import Example
@@ -13,12 +14,12 @@ BATCH = 32
 
 def decode_and_score(folder: str, examples: Sequence[Example], device: torch.device) -> dict[str, float]:
     """An answer is right if its final answer is the example's. Examples that end in none are not counted."""
-    longest_prompt = max(example.prompt_length for example in examples)
-    max_tokens = 2 * max(len(example.tokens) - example.prompt_length for example in examples)
-    slots = BATCH * (longest_prompt + 2 * max_tokens)
-    llm = LLM(folder, device=device, max_batch=BATCH, kv_tokens=slots, prefix_cache=False)
+    llm = LLM(folder, device=device, max_batch=BATCH, prefix_cache=False)
     prompts = [example.tokens[: example.prompt_length].tolist() for example in examples]
-    results = llm.generate(prompts, max_tokens=min(max_tokens, llm.config.context - longest_prompt))
+    longest = max(len(example.tokens) - example.prompt_length for example in examples)
+    # Room to run on, except where the canvas's length changes the answer.
+    wanted = max(longest, DEFAULT_MAX_TOKENS["full"]) if llm.config.attention == "full" else 2 * longest
+    results = llm.generate(prompts, max_tokens=min(wanted, llm.config.context - max(map(len, prompts))))
 
     replies = [llm.tokenizer.decode(example.tokens[example.prompt_length :].tolist()) for example in examples]
     answers = zip(results, map(final_answer, replies), strict=True)

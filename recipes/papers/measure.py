@@ -34,8 +34,8 @@ EVALUATIONS = {
     "rdd": (FULL, ["factor", "rdd:rollbacks=0/1", "rdd:factor=4,recovery_factor=1"]),
     "rdd-parts": (
         FULL,
-        ["rdd:rollbacks=2/3", "rdd:random=true", "rdd:sensitivity=4"]
-        + [f"rdd:factor={factor},recovery_factor={factor / 2.5}" for factor in (1, 2.5, 5)],
+        ["rdd:rollbacks=2", "rdd:random=true", "rdd:sensitivity=4"]
+        + [f"rdd:factor={factor},recovery_factor={factor / 2.5}" for factor in (2.5, 6)],
     ),
     "vanilla": (f"{FULL} --cache none", ["vanilla"]),
     "saber": (FULL, ["saber"]),

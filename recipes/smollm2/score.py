@@ -12,7 +12,7 @@ from redraft.rows import read_rows
 
 QUESTIONS = 48
 STAGES = {
-    "converted": [{}, {"block_size": 8, "decoder": "vanilla:steps=4"}],
+    "converted": [{}],
     "masked": [{"decoder": f"threshold:threshold={each}"} for each in (0.9, 0.5)],
     "oput": [
         {"decoder": "threshold:threshold=0.9"},

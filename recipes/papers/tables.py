@@ -18,6 +18,7 @@ DMAX = {
     "dParallel": ("dparallel", "entropy"),
     "Uniform": ("uniform", "spd"),
     "DMax": ("dmax", "spd"),
+    "DMax with redraft": ("redraft", "redraft"),
     "Self-distillation alone": ("masked", "threshold:threshold=0.95"),
     "Autoregressive": ("autoregressive", "vanilla"),
 }

@@ -52,17 +52,13 @@ def write_problems(path, split, count, seed=0):
     rows = [
         {"prompt": each.question, "response": each.solution} for each in islice(problems(split, seed), count)
     ]
-    return write_rows(path, rows)
-
-
-def write_rows(path, rows):
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     return rows
 
 
-def write_tokenizer(folder, texts, split=SPLIT):
+def write_tokenizer(folder, texts):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = byte_level_splitter(split)
+    backend.pre_tokenizer = byte_level_splitter(SPLIT)
     backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=CONFIG["vocab_size"],

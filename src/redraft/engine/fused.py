@@ -20,8 +20,7 @@ from redraft.models.quantized import QuantizedLinear
 from redraft.models.transformer import MLP, Layer, MoE, Rotation, SelfAttention, Transformer
 
 LARGEST_GRAPH = 2048  # positions; beyond, launches are a small share of the step
-FEW_POSITIONS = 64  # beyond, cuBLAS is faster on unquantised weights
-SIDE = True
+FEW_POSITIONS = 64  # beyond, unquantised products go to cuBLAS
 
 
 class FusedRunner(Runner):
@@ -93,7 +92,7 @@ class FusedRunner(Runner):
             if isinstance(layer.mlp, MoE):
                 exact = torch.empty_like(x)  # for the router
                 normed = add_norm(x, update, None, layer.mlp_norm.weight, out_float32=exact)
-                update, routed = self._moe(layer.mlp, normed, exact, step, own_counts)
+                update, routed = _moe(layer.mlp, normed, exact, step, own_counts)
             else:
                 update, routed = _mlp(layer.mlp, add_norm(x, update, None, layer.mlp_norm.weight)), None
         hidden = add_norm(x, update, routed, model.norm.weight).index_select(0, step.rows)
@@ -120,41 +119,22 @@ class FusedRunner(Runner):
         mixed = attention.attend(queries, keys, values, step.tiles, step.visible)
         return _linear(module.out, mixed.flatten(1), in_parts=True)
 
-    def _moe(
-        self, module: MoE, x: Tensor, exact: Tensor, step: StepBuffers, counts: Tensor
-    ) -> tuple[Tensor | None, Tensor]:
-        """The shared expert's output, and each routed pair's."""
-        router, moe = module.router, module.router.config
-        side = self._side_stream if SIDE and module.shared is not None and x.is_cuda else None
-        if side:
-            side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side) if side else nullcontext():
-            shared = None if module.shared is None else _mlp(module.shared, x)
-        bias = router.expert_bias if moe.scoring == "sigmoid" else None
-        few = len(x) <= FEW_POSITIONS
-        logits = (
-            matmul.linear(exact, router.weight, in_parts=True) if few else (exact @ router.weight.T)[:, None]
-        )
-        routes = routing.route(
-            logits,
-            router.skew(len(x)),
-            bias,
-            step.slots,
-            counts,
-            moe.top_k,
-            moe.groups,
-            moe.top_groups,
-            moe.scale,
-        )
-        inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
-        routed = matmul.experts_down(*_operands(module.experts_down, inner), routes)
-        if side:
-            torch.cuda.current_stream().wait_stream(side)
-        return shared, routed
 
-    @cached_property
-    def _side_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
+def _moe(
+    module: MoE, x: Tensor, exact: Tensor, step: StepBuffers, counts: Tensor
+) -> tuple[Tensor | None, Tensor]:
+    """The shared expert's output, and each routed pair's."""
+    router, moe = module.router, module.router.config
+    if len(x) <= FEW_POSITIONS:
+        logits = matmul.linear(exact, router.weight, in_parts=True)
+    else:
+        logits = (exact @ router.weight.T)[:, None]
+    bias = router.expert_bias if moe.scoring == "sigmoid" else None
+    settings = moe.top_k, moe.groups, moe.top_groups, moe.scale
+    routes = routing.route(logits, router.skew(len(x)), bias, step.slots, counts, *settings)
+    inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
+    routed = matmul.experts_down(*_operands(module.experts_down, inner), routes)
+    return None if module.shared is None else _mlp(module.shared, x), routed
 
 
 def _mlp(module: MLP, x: Tensor) -> Tensor:
@@ -162,10 +142,10 @@ def _mlp(module: MLP, x: Tensor) -> Tensor:
 
 
 def _linear(module: nn.Module, x: Tensor, gated: bool = False, in_parts: bool = False) -> Tensor:
-    if not isinstance(module, QuantizedLinear) and len(x) > FEW_POSITIONS:
+    if isinstance(module, Head) or (isinstance(module, Linear) and len(x) > FEW_POSITIONS):
         return pointwise.swiglu(module(x)) if gated else module(x)  # cuBLAS
     assert isinstance(module, Linear | QuantizedLinear)
-    dtype = torch.float32 if isinstance(module, Head) else getattr(module, "output_dtype", None)
+    dtype = module.output_dtype if isinstance(module, QuantizedLinear) else x.dtype
     return matmul.linear(*_operands(module, x), module.bias, dtype, gated=gated, in_parts=in_parts)
 
 

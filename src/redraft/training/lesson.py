@@ -37,7 +37,6 @@ class Lessons:
         """See `BatchOrder` for the indices. No example's noise depends on how the batch is shared out."""
         chosen = {index: examples[index % len(examples)] for index in indices.tolist()}
         longest_reply = max(len(example.tokens) - example.prompt_length for example in chosen.values())
-        rounds = 1 + step % self.recipe.rounds
         count = math.ceil(len(indices) / self.team.size / self.micro_batch_size)
         for own in np.array_split(indices[self.team.rank :: self.team.size], count):
             plain: list[Noised] = []
@@ -52,27 +51,16 @@ class Lessons:
                 else:
                     second.append((noiser, noised[0]))
             if second:
-                plain += self._fill_in(second, rounds)
+                plain += self._fill_in(second)
             elif self.recipe.copies > 1 and self.team.size > 1:
-                self._fill_in([(noiser, noised[0])], rounds)
+                self._fill_in([(noiser, noised[0])])
             yield plain if len(own) else [plain[0]._replace(weights=0 * plain[0].weights)]
 
-    def _fill_in(self, pairs: list[tuple[Noiser, Noised]], rounds: int) -> list[Noised]:
+    def _fill_in(self, pairs: list[tuple[Noiser, Noised]]) -> list[Noised]:
         recipe, noisers, noised = self.recipe, [noiser for noiser, _ in pairs], [each for _, each in pairs]
         if recipe.objective == "uniform":
             return [noiser.scramble(example) for noiser, example in pairs]
         if recipe.rehearse is not None:
             return self.student(partial(rehearse, examples=noised, threshold=recipe.rehearse))
-        for _ in range(rounds):
-            seeds = (
-                [int(each.rng.integers(2**63)) for each in noisers] if recipe.rollout == "sample" else None
-            )
-            noised = self.student(partial(roll_out, examples=noised, seeds=seeds))
-        if recipe.random_share:
-            noised = [
-                noiser.scramble(each, recipe.random_share)
-                for noiser, each in zip(noisers, noised, strict=True)
-            ]
-        if recipe.fresh_share:
-            noised = [noiser.freshen(each) for noiser, each in zip(noisers, noised, strict=True)]
-        return noised
+        seeds = [int(each.rng.integers(2**63)) for each in noisers] if recipe.rollout == "sample" else None
+        return self.student(partial(roll_out, examples=noised, seeds=seeds))

@@ -55,22 +55,12 @@ class Noiser:
             for masks in (block & half, block & ~half)
         ]
 
-    def scramble(self, example: Noised, share: float = 1.0) -> Noised:
+    def scramble(self, example: Noised) -> Noised:
         """Uniform noise: random tokens in place of the masks."""
         config, length = self.source.config, len(example.noisy)
         tokens = self.rng.integers(config.vocab_size - 1, size=length)
         tokens += tokens >= (config.mask_id or 0)
-        chosen = example.masked & (self.rng.random(length) < share)
-        return example._replace(noisy=np.where(chosen, tokens, example.noisy))
-
-    def freshen(self, example: Noised) -> Noised:
-        """Masks the last blocks of some windows again, as when the decoder has only just opened them."""
-        positions, grid, windows = np.arange(len(example.noisy)), example.grid, example.windows
-        ends, window = np.unique(windows.end(positions), return_inverse=True)
-        blocks = self.rng.integers(1, max(windows.size // grid.size, 2), len(ends))
-        blocks *= (self.rng.random(len(ends)) < self.recipe.fresh_share) & (windows.size > grid.size)
-        fresh = (positions >= (ends - blocks * grid.size)[window]) & (positions >= example.start)
-        return example._replace(noisy=np.where(fresh, self.source.config.mask_id or 0, example.noisy))
+        return example._replace(noisy=np.where(example.masked, tokens, example.noisy))
 
     def _padded(
         self, example: Example, block_sizes: tuple[int, ...], longest_reply: int

@@ -60,9 +60,6 @@ class Recipe:
     suffix_gaps: float = 0.0
     rehearse: float | None = None
     rollout: Literal["argmax", "sample"] = "argmax"
-    rounds: int = 1
-    random_share: float = 0.0
-    fresh_share: float = 0.0
     entropy_weight: float = 2.0
     entropy_temperature: float = 0.5
     # Optimisation
@@ -89,7 +86,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_types(self)
-        check_range(self, "steps batch_size micro_batch_size max_length save_every block_size rounds", 1)
+        check_range(self, "steps batch_size micro_batch_size max_length save_every block_size", 1)
         check_range(self, "validation_count", 1)
         check_range(self, "learning_rate eos_tokens canvas epochs weight_decay warmup clip seed", 0)
         check_range(self, "lora_rank entropy_weight", 0)

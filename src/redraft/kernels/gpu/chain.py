@@ -1,7 +1,7 @@
 """From Hopper on, a kernel can start while the one before it still runs.
 
-A step is some 250 short kernels, so the gaps between them would cost a quarter of it. Every kernel calls
-`wait_turn` before it touches anything but weights, on every path, or a later one could overtake.
+A step is some 250 short kernels, so the gaps between them add up. A kernel launched so calls `wait_turn` on
+every path, or a later one could overtake. Before that it may read only weights and the step's inputs.
 """
 
 from functools import cache

@@ -14,6 +14,7 @@ from redraft.kernels.gpu.tiling import Tiling, grouped_tiling, linear_tiling
 from redraft.kernels.quantization import Quantized
 
 Weight = Tensor | Quantized
+PREFETCH_BYTES = 2**24  # of one matrix, which is a third of Hopper's L2 cache
 
 
 @triton.jit
@@ -68,22 +69,22 @@ def linear(
     `in_parts` gives [rows, parts, width] for the caller to sum, which shares a small product out wider.
     """
     parts, (rows, inner) = _parts(weight), x.shape
-    tiling = linear_tiling(
-        rows, len(parts[0]), inner, _bits(x, weight), in_parts, is_hopper_or_later(x.device)
-    )
-    splits = math.gcd(tiling.splits, inner // tiling.block_k) if inner % tiling.block_k == 0 else 1
+    tiling = linear_tiling(rows, len(parts[0]), _bits(x, weight), in_parts)
+    shares, spare = divmod(inner, 2 * tiling.block_k)  # less would leave nothing to overlap with loading
+    splits = 1 if spare else math.gcd(tiling.splits, shares)
     width = len(parts[0]) // (2 if gated else 1)
     out = x.new_empty(rows, splits, width, dtype=torch.float32 if in_parts else dtype)
     _linear[triton.cdiv(rows, tiling.block_m), triton.cdiv(len(parts[0]), tiling.block_n), splits](
-        x, *parts, bias, out, rows, width, inner, gated, splits, **_launch(tiling, parts[0], splits)
-    )
+        x, *parts, bias, out, rows, width, inner, gated, splits, _prefetched(parts[0], splits),
+        **_launch(tiling, x.device),
+    )  # fmt: skip
     return out if in_parts else out[:, 0]
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def _grouped(
     x, codes, scales, offsets, counts, pairs, pair_weights, out, capacity,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, PREFETCH: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One tile of one expert, for all of its pairs. An expert without pairs reads nothing."""
@@ -93,9 +94,6 @@ def _grouped(
     w_rows += expert * (2 * N if gated else N)
     wait_turn(CHAINED)
     count = tl.load(counts + expert)
-    if PREFETCH:  # noqa: SIM102 (the outer test is the compiler's)
-        if count > 0:
-            prefetch(codes + w_rows * (K if offsets is None else K // 2), PREFETCH)
     for start in range(0, count, BLOCK_M):
         places = start + tl.arange(0, BLOCK_M)
         live = places < count
@@ -121,12 +119,10 @@ def _launch_grouped(x: Tensor, weight: Weight, routes: Routes, pair_weights: Ten
     (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
     width, inner = rows // 2 if pair_weights is None else rows, x.shape[1]
     out = x.new_empty(positions * top_k, width)
-    tiling = grouped_tiling(
-        positions * top_k / experts, inner, _bits(x, weight), is_hopper_or_later(x.device)
-    )
+    tiling = grouped_tiling(positions * top_k / experts, _bits(x, weight))
     _grouped[triton.cdiv(rows, tiling.block_n), experts](
         x, *parts, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,
-        **_launch(tiling, parts[0]),
+        **_launch(tiling, x.device),
     )  # fmt: skip
     return out
 
@@ -142,13 +138,12 @@ def _bits(x: Tensor, weight: Weight) -> int:
     return 8 if weight.offsets is None else 4
 
 
-def _launch(tiling: Tiling, codes: Tensor, splits: int = 1) -> dict[str, int]:
-    lines = min(tiling.prefetch, codes.shape[-1] * codes.dtype.itemsize // splits) // 128
-    return chained(codes.device) | {
-        "PREFETCH": 64 << lines.bit_length() if lines and is_hopper_or_later(codes.device) else 0,
-        "BLOCK_N": tiling.block_n,
-        "BLOCK_M": tiling.block_m,
-        "BLOCK_K": tiling.block_k,
-        "num_warps": tiling.warps,
-        "num_stages": tiling.stages,
-    }
+def _prefetched(codes: Tensor, splits: int) -> int:
+    """Bytes of each row, as a power of two of whole cache lines."""
+    lines = min(PREFETCH_BYTES // codes.shape[0], codes.shape[1] * codes.dtype.itemsize) // splits // 128
+    return 64 << lines.bit_length() if lines and is_hopper_or_later(codes.device) else 0
+
+
+def _launch(tiling: Tiling, device: torch.device) -> dict[str, int]:
+    blocks = {"BLOCK_N": tiling.block_n, "BLOCK_M": tiling.block_m, "BLOCK_K": tiling.block_k}
+    return blocks | {"num_warps": tiling.warps, "num_stages": tiling.stages} | chained(device)

@@ -29,7 +29,7 @@ DECODERS = [
     "dream:steps=5",
     "saber",
     "edit:max_post_steps=2",
-    "redraft",
+    "redraft:accept=0.4,keep=0.5",  # so that blocks end before soft beliefs can blow rounding up
     "rdd:factor=0.3,rollbacks=2",
     "rdd:factor=1,recovery_factor=0.2",
 ]

@@ -27,7 +27,7 @@ EVALUATIONS = {
             "spd:consistency=false",
         ],
     ),
-    "redraft": ("--model tiny", ["redraft:threshold=0.95/0.8/0.5/0", "redraft:window=3"]),
+    "redraft": ("--model tiny", ["redraft:threshold=0.95/0.8/0.5/0", "redraft:threshold=0,window=3"]),
     "uniform": (f"--model {RUN}/uniform", [f"spd:{THREE}"]),
     "masked": (f"--model {RUN}/masked", [CURVE, "spd"]),
     "dparallel": (f"--model {RUN}/dparallel", ["entropy:threshold=0.05/0.2/0.5/1"]),

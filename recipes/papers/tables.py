@@ -51,7 +51,7 @@ def results(name):
 
 
 def run_of(name, spec):
-    return next(run for run in results(name)["runs"] if run["decoder"] == str(parse_decoder(spec)))
+    return next(run for run in results(name)["runs"] if parse_decoder(run["decoder"]) == parse_decoder(spec))
 
 
 def right(run):

@@ -16,5 +16,5 @@ for model in tiny-base tiny; do
     mkdir -p src/redraft/assets/$model
     cp $run/$model/*.json $run/$model/model.safetensors src/redraft/assets/$model/
 done
-python recipes/tiny/score.py tiny-base threshold:threshold=0.95
-python recipes/tiny/score.py tiny spd
+redraft eval --model tiny-base --max-tokens 256
+redraft eval --model tiny --max-tokens 256

@@ -10,6 +10,7 @@ from redraft import LLM
 from redraft.engine.fused import FusedRunner
 from redraft.engine.runner import Runner
 from redraft.engine.warmup import fastest_runner
+from redraft.kernels.sampling import reduce_logits
 from support import FAMILIES, GOLDEN, mixed_jobs, run
 from traces import TRACES, check_trace
 
@@ -33,9 +34,26 @@ def passes_its_trial(family, dtype, quantize):
     assert isinstance(fastest_runner(plain), FusedRunner)
 
 
+def well_conditioned(llm, jobs):
+    """On random weights, soft beliefs can blow rounding up into other tokens, even on the plain path."""
+    expected = run(llm, jobs)
+    torch.manual_seed(0)
+
+    def shaken(logits, *settings):
+        return reduce_logits(logits + 3e-5 * torch.randn_like(logits), *settings)
+
+    with patch("redraft.engine.runner.reduce_logits", shaken):
+        repeats = [run(llm, jobs) for _ in range(3)]
+    return [
+        job for job, *results in zip(jobs, expected, *repeats, strict=True) if results.count(results[0]) == 4
+    ]
+
+
 def mixed_batch(family, count):
     """Padded buffers are reused from step to step, graphs replay them, and neither changes a result."""
-    llm, jobs = unpacked_llm(family, prefix_cache=False), mixed_jobs(count)
+    llm = unpacked_llm(family, prefix_cache=False)
+    jobs = well_conditioned(llm, mixed_jobs(count))
+    assert len(jobs) >= 0.75 * count
     model, pool = llm.engine.runner.model, llm.engine.runner.pool
     expected = run(llm, jobs)
     assert type(llm.engine.runner) is Runner
@@ -52,7 +70,7 @@ if ON_GPU:
     trials = [(family, "bfloat16", None) for family in FAMILIES] + [
         ("llada2_moe", "bfloat16", m) for m in MODES
     ]
-    traces, batches = TRACES, [(family, 12) for family in FAMILIES]
+    traces, batches = TRACES, [(family, 24) for family in FAMILIES]
 
 CHECKS = {
     **{f"trace-{name}": partial(check_trace, name, fused_llm) for name in traces},

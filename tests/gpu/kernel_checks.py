@@ -94,10 +94,9 @@ def attend(dtype, heads, kv_heads, dim, spare_tiles):
 
 
 def routed(logits, bias, slots, *settings):
-    """Hands the logits over as two parts and a skew."""
-    part, skew = randn(2, *logits.shape)
-    parts = torch.stack([part, logits - part - skew], dim=1)
-    return routing.route(parts, skew, bias, slots, slots.new_zeros(logits.shape[1]), *settings)
+    """Hands part of the logits over as a skew."""
+    skew = randn(*logits.shape)
+    return routing.route(logits - skew, skew, bias, slots, slots.new_zeros(logits.shape[1]), *settings)
 
 
 def route(experts, top_k, groups):

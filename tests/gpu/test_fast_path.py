@@ -50,9 +50,11 @@ def test_real_shapes_compile_for_ampere_and_hopper_without_spills():
         subprocess.Popen([sys.executable, script, capability], env=environment, stdout=subprocess.PIPE)
         for capability in ("80", "90")
     ]
-    for compiler, output in [(compiler, compiler.communicate()[0]) for compiler in compilers]:
+    # The shared memory of the smallest card that takes each path.
+    for compiler, kilobytes in zip(compilers, (99, 227), strict=True):
+        output = compiler.communicate()[0]
         assert compiler.returncode == 0
         kernels = [json.loads(line) for line in output.splitlines()]
         assert len({kernel["kernel"] for kernel in kernels}) == 11
         assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
-        assert max(kernel["shared_bytes"] for kernel in kernels) <= 99 * 1024
+        assert max(kernel["shared_bytes"] for kernel in kernels) <= kilobytes * 1024

@@ -17,7 +17,7 @@ class Redraft(Decoder):
 
     name = "redraft"
     revises = True
-    threshold: float = 0.0
+    threshold: float = 0.5
     accept: float = 0.9
     keep: float = 0.7
     window: int = 2

@@ -125,10 +125,7 @@ def _moe(
 ) -> tuple[Tensor | None, Tensor]:
     """The shared expert's output, and each routed pair's."""
     router, moe = module.router, module.router.config
-    if len(x) <= FEW_POSITIONS:
-        logits = matmul.linear(exact, router.weight, in_parts=True)
-    else:
-        logits = (exact @ router.weight.T)[:, None]
+    logits = exact @ router.weight.T  # in float32, cuBLAS is the faster
     bias = router.expert_bias if moe.scoring == "sigmoid" else None
     settings = moe.top_k, moe.groups, moe.top_groups, moe.scale
     routes = routing.route(logits, router.skew(len(x)), bias, step.slots, counts, *settings)
@@ -142,10 +139,10 @@ def _mlp(module: MLP, x: Tensor) -> Tensor:
 
 
 def _linear(module: nn.Module, x: Tensor, gated: bool = False, in_parts: bool = False) -> Tensor:
-    if isinstance(module, Head) or (isinstance(module, Linear) and len(x) > FEW_POSITIONS):
+    if isinstance(module, Linear) and len(x) > FEW_POSITIONS:
         return pointwise.swiglu(module(x)) if gated else module(x)  # cuBLAS
     assert isinstance(module, Linear | QuantizedLinear)
-    dtype = module.output_dtype if isinstance(module, QuantizedLinear) else x.dtype
+    dtype = torch.float32 if isinstance(module, Head) else getattr(module, "output_dtype", x.dtype)
     return matmul.linear(*_operands(module, x), module.bias, dtype, gated=gated, in_parts=in_parts)
 
 

@@ -100,7 +100,7 @@ def chart(results: Results) -> str:
             ]
             marker = "os^D"[number // 10 % 4]  # the colours repeat after ten
             axes.errorbar(
-                speed, accuracy, spread, marker=marker, markersize=4, elinewidth=0.7, label=" ".join(key)
+                speed, accuracy, spread, marker=marker, markersize=4, elinewidth=0.7, label=", ".join(key)
             )
         axes.set(xlabel="tokens per forward", ylabel="right, %", xlim=(0, None))
         axes.grid(alpha=0.3)

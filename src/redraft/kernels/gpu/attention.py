@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels.gpu.chain import chained, is_hopper_or_later, wait_turn
+from redraft.kernels.gpu.chain import chained, is_like_hopper, wait_turn
 
 TILE_ROWS = 64
 ENOUGH_PROGRAMS = 256
@@ -111,9 +111,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible
 def _plan(programs: int, queries: Tensor) -> tuple[int, int, int, int]:
     """(splits, keys at once, warps, stages)"""
     wanted = ENOUGH_PROGRAMS // programs
-    splits = 16 if wanted >= 16 else 4 if wanted >= 4 else 1
+    splits = 8 if wanted >= 16 else 4 if wanted >= 4 else 1
     if queries.dtype == torch.float32:
         return splits, 16, 8, 2
-    if is_hopper_or_later(queries.device):
-        return splits, 64, 4, 2
+    if is_like_hopper(queries.device):
+        return splits, 64, 4, 3 if queries.shape[-1] <= 128 else 2
     return splits, 64 if splits > 1 else 32, 4, 2  # the most that sm_80 holds in registers

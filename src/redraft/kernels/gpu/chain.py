@@ -1,4 +1,4 @@
-"""From Hopper on, a kernel can start while the one before it still runs.
+"""On Hopper, a kernel can start while the one before it still runs.
 
 A step is some 250 short kernels, so the gaps between them add up. A kernel launched so calls `wait_turn` on
 every path, or a later one could overtake. Before that it may read only weights and the step's inputs.
@@ -13,15 +13,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
-def is_hopper_or_later(device: torch.device) -> bool:
+def is_like_hopper(device: torch.device) -> bool:
+    """Hopper and the data centres' Blackwell. Consumer Blackwell (120) has Ampere's shared memory."""
     if device.type == "cpu":  # the interpreter
         return False
-    return triton.runtime.driver.active.get_current_target().arch >= 90
+    return 90 <= triton.runtime.driver.active.get_current_target().arch < 120
 
 
 def chained(device: torch.device) -> dict[str, bool]:
     """The launch settings of a kernel that calls `wait_turn`."""
-    return dict.fromkeys(("CHAINED", "launch_pdl"), is_hopper_or_later(device))
+    return dict.fromkeys(("CHAINED", "launch_pdl"), is_like_hopper(device))
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels.gpu.chain import chained, is_hopper_or_later, prefetch, wait_turn
+from redraft.kernels.gpu.chain import chained, is_like_hopper, prefetch, wait_turn
 from redraft.kernels.gpu.product import product
 from redraft.kernels.gpu.routing import Routes
 from redraft.kernels.gpu.tiling import Tiling, grouped_tiling, linear_tiling
@@ -69,7 +69,7 @@ def linear(
     `in_parts` gives [rows, parts, width] for the caller to sum, which shares a small product out wider.
     """
     parts, (rows, inner) = _parts(weight), x.shape
-    tiling = linear_tiling(rows, len(parts[0]), _bits(x, weight), in_parts)
+    tiling = linear_tiling(rows, len(parts[0]), _bits(x, weight), in_parts, is_like_hopper(x.device))
     shares, spare = divmod(inner, 2 * tiling.block_k)  # less would leave nothing to overlap with loading
     splits = 1 if spare else math.gcd(tiling.splits, shares)
     width = len(parts[0]) // (2 if gated else 1)
@@ -119,7 +119,9 @@ def _launch_grouped(x: Tensor, weight: Weight, routes: Routes, pair_weights: Ten
     (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
     width, inner = rows // 2 if pair_weights is None else rows, x.shape[1]
     out = x.new_empty(positions * top_k, width)
-    tiling = grouped_tiling(positions * top_k / experts, _bits(x, weight))
+    tiling = grouped_tiling(
+        positions * top_k / experts, _bits(x, weight), pair_weights is None, is_like_hopper(x.device)
+    )
     _grouped[triton.cdiv(rows, tiling.block_n), experts](
         x, *parts, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,
         **_launch(tiling, x.device),
@@ -141,7 +143,7 @@ def _bits(x: Tensor, weight: Weight) -> int:
 def _prefetched(codes: Tensor, splits: int) -> int:
     """Bytes of each row, as a power of two of whole cache lines."""
     lines = min(PREFETCH_BYTES // codes.shape[0], codes.shape[1] * codes.dtype.itemsize) // splits // 128
-    return 64 << lines.bit_length() if lines and is_hopper_or_later(codes.device) else 0
+    return 64 << lines.bit_length() if lines and is_like_hopper(codes.device) else 0
 
 
 def _launch(tiling: Tiling, device: torch.device) -> dict[str, int]:

@@ -22,7 +22,7 @@ class Routes(NamedTuple):
 @triton.jit(do_not_specialize=["positions"])
 def _route(
     logits, skew, bias, slots, weights, counts, pairs, positions, scale,
-    PARTS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)
@@ -30,11 +30,9 @@ def _route(
     real = (lanes // BLOCK_SIZE < GROUPS) & (lanes % BLOCK_SIZE < SIZE)
     shift = 0.0 if bias is None else tl.load(bias + ids, real, 0)
     wait_turn(CHAINED)
-    x = tl.where(
-        real, 0.0 if skew is None else tl.load(skew + row * GROUPS * SIZE + ids, real), float("-inf")
-    )
-    for part in tl.static_range(PARTS):
-        x += tl.load(logits + (row * PARTS + part) * GROUPS * SIZE + ids, real, 0)
+    x = tl.load(logits + row * GROUPS * SIZE + ids, real, float("-inf"))
+    if skew is not None:
+        x += tl.load(skew + row * GROUPS * SIZE + ids, real, 0)
     wanted = tl.load(slots + row) >= 0  # padding costs no expert a read
     if bias is None:
         scores = tl.exp(x - tl.max(x))
@@ -73,7 +71,7 @@ def _in_top_groups(ranks, TOP_GROUPS: tl.constexpr):
 
 
 def route(
-    logits: Tensor,  # [positions, parts, experts], to be summed
+    logits: Tensor,
     skew: Tensor | None,
     bias: Tensor | None,
     slots: Tensor,
@@ -84,11 +82,11 @@ def route(
     scale: float,
 ) -> Routes:
     """`reference.route_sigmoid`, or without a bias `reference.route_softmax`."""
-    positions, parts, experts = logits.shape
+    positions, experts = logits.shape
     routes = Routes(logits.new_empty(positions, top_k), counts, slots.new_empty(experts, positions))
     blocks = (triton.next_power_of_2(size) for size in (groups, experts // groups))
     _route[(positions,)](
         logits, skew, bias, slots, *routes, positions, float(scale),
-        parts, groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **chained(logits.device),
+        groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **chained(logits.device),
     )  # fmt: skip
     return routes

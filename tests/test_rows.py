@@ -42,6 +42,14 @@ def test_each_format_gives_the_same_rows(name, content, tmp_path):
     assert pairs(tmp_path / name) == PAIRS
 
 
+def test_a_missing_file_in_a_local_folder_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(datasets, "load_dataset")
+    (tmp_path / "data").mkdir()
+    with pytest.raises(FileNotFoundError):
+        read_rows("data/prompts.ndjson")
+
+
 def test_parquet_and_named_columns(tmp_path):
     datasets.Dataset.from_list(ROWS).rename_column("question", "Ask").to_parquet(
         str(tmp_path / "a[1].parquet")

@@ -25,7 +25,9 @@ def read_records(data: str | Path) -> Located:
     path = Path(data).expanduser()
     if path.is_dir():
         return _from_datasets(data, path=str(path), split="train")
-    if not path.exists() and path.suffix.lower() not in READERS and (hub := HUB_NAME.fullmatch(str(data))):
+    # A mistyped path must not be sent to the hub as a name.
+    local = path.parent.is_dir() or path.suffix.lower() in READERS
+    if not local and (hub := HUB_NAME.fullmatch(str(data))):
         return _from_datasets(
             data, path=hub["name"], name=hub["config"] or None, split=hub["split"] or "train"
         )
@@ -128,6 +130,5 @@ def _numbered(items: list[Any]) -> Located:
 
 READERS: dict[str, Callable[[Path], Located]] = {
     ".jsonl": _json, ".json": _json, ".gz": _gzip, ".txt": _plain, ".csv": _table, ".tsv": _table,
-    ".parquet": _parquet,
-    ".xml": _xml,
+    ".parquet": _parquet, ".xml": _xml,
 }  # fmt: skip

@@ -42,10 +42,8 @@ class Redraft(Decoder):
 
             for block in blocks:
                 own = slice(block.start - start, block.stop - start)
-                confident, consistent = (
-                    top_confidence[own].min() >= self.accept,
-                    not changed[: own.stop].any(),
-                )
+                confident = top_confidence[own].min() >= self.accept
+                consistent = not changed[: own.stop].any()
                 if not (confident or consistent or age >= canvas.grid.size):
                     break
                 canvas.commit(active[own], tokens[own], confidence[own])

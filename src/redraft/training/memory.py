@@ -42,13 +42,11 @@ class Budget:
         if plan := self._fitting():
             return plan
         least = min(map(self.needed, self._plans()))
+        remedies = ", or with ".join(self._remedies())
+        advice = f"it would fit with {remedies}" if remedies else "use a smaller model"
         raise RedraftError(
             f"this run needs about {least / 1e9:.1f} GB in each process, which has {self.free / 1e9:.1f} GB; "
-            + (
-                f"it would fit with {', or with '.join(self._remedies())}"
-                if self._remedies()
-                else "use a smaller model"
-            )
+            + advice
         )
 
     def needed(self, plan: Plan) -> float:
@@ -87,10 +85,8 @@ class Budget:
     def _weights(self) -> float:
         sizes = _sizes(self.config)
         if rank := self.recipe.lora_rank:
-            held, in_use = (
-                sizes.total * self.frozen_bytes + rank * sizes.adapted * TRAINED_BYTES,
-                self.frozen_bytes,
-            )
+            held = sizes.total * self.frozen_bytes + rank * sizes.adapted * TRAINED_BYTES
+            in_use = self.frozen_bytes
         else:
             held, in_use = sizes.total * TRAINED_BYTES, 8  # a whole weight and its whole gradient
         gathered = (

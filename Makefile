@@ -10,7 +10,7 @@ test: .venv/dev .venv/browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 tiny: .venv/core
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash recipes/tiny/run.sh

@@ -46,4 +46,6 @@ def grouped_tiling(pairs_an_expert: float, bits: int, gated: bool, hopper: bool)
         return Tiling(32, 16, 256, 2, 3) if gated else Tiling(64, 16, 128, 2, 3)
     if not hopper:
         return Tiling(64, 64, 128, 8, 3)  # four warps would spill
-    return {16: Tiling(64, 64, 64, 4, 4), 8: Tiling(128, 64, 128, 4, 3), 4: Tiling(64, 32, 128, 2, 2)}[bits]
+    if bits == 4:
+        return Tiling(64, 64, 128, 4, 3) if gated else Tiling(64, 32, 128, 2, 2)
+    return Tiling(64, 64, 64, 4, 4) if bits == 16 else Tiling(128, 64, 128, 4, 3)

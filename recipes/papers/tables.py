@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 
 from redraft.decoding import parse_decoder
-from redraft.evaluation.metrics import Z
+from redraft.evaluation.metrics import margin_of
 from redraft.evaluation.report import areas, chart, page
 from redraft.evaluation.runs import read_results
 from redraft.files import write_text
@@ -63,8 +63,7 @@ def both(run):
 
 
 def mean_and_margin(values, digits=1):
-    margin = Z * statistics.stdev(values) / len(values) ** 0.5
-    return f"{statistics.fmean(values):.{digits}f} ± {margin:.{digits}f}"
+    return f"{statistics.fmean(values):.{digits}f} ± {margin_of(values):.{digits}f}"
 
 
 def gain(run, other):

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,9 +16,7 @@ COUNTING = (
 
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    def total(key: str) -> float:
-        return sum(outcome[key] for outcome in outcomes)
-
+    total = partial(total_of, outcomes)
     count, latencies = len(outcomes), sorted(outcome["latency"] for outcome in outcomes)
     return {
         "items": count,
@@ -35,6 +34,15 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "rollbacks": total("rollbacks"),
         "unfinished": sum(outcome["finish_reason"] == "length" for outcome in outcomes),
     }
+
+
+def total_of(outcomes: Sequence[Outcome], key: str) -> float:
+    return sum(outcome[key] for outcome in outcomes)
+
+
+def margin_of(values: Sequence[float]) -> float:
+    """Of their mean, at 95%."""
+    return Z * statistics.stdev(values) / len(values) ** 0.5
 
 
 def wilson(right: float, count: int) -> tuple[float, float]:

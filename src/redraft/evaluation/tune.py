@@ -12,7 +12,7 @@ from redraft.engine.options import Options
 from redraft.errors import require
 from redraft.evaluation.answers import marked_answer, same_answer
 from redraft.evaluation.items import Item
-from redraft.evaluation.metrics import Outcome, Z
+from redraft.evaluation.metrics import Outcome, margin_of, total_of
 from redraft.evaluation.runs import decode, grade, sweep
 from redraft.jobs import Job
 from redraft.llm import LLM
@@ -63,10 +63,9 @@ class Half:
             )
             for careful, tried in zip(self.careful, outcomes, strict=True)
         ]
-        margin = Z * statistics.stdev(losses) / len(losses) ** 0.5
-        speed = _total(outcomes, "tokens") / _total(outcomes, "forwards")
-        speed_up = _total(self.careful, self.cost) / _total(outcomes, self.cost)
-        return Trial(decoder, self.held_apart, statistics.fmean(losses), margin, speed, speed_up)
+        speed = total_of(outcomes, "tokens") / total_of(outcomes, "forwards")
+        speed_up = total_of(self.careful, self.cost) / total_of(outcomes, self.cost)
+        return Trial(decoder, self.held_apart, statistics.fmean(losses), margin_of(losses), speed, speed_up)
 
     def _decode(self, decoder: Decoder) -> list[Outcome]:
         outcomes = [outcome for _, outcome in sorted(decode(self.job, decoder))]
@@ -116,7 +115,3 @@ def agreement(text: str, careful: str) -> float:
     if answer := marked_answer(careful):
         return float(text == careful or same_answer(marked_answer(text), answer))
     return SequenceMatcher(None, text.split(), careful.split(), autojunk=False).ratio()
-
-
-def _total(outcomes: Sequence[Outcome], key: str) -> float:
-    return sum(outcome[key] for outcome in outcomes)

@@ -54,13 +54,12 @@ class Student(nn.Module):
             return function(self.model)
 
     def trained(self) -> dict[str, nn.Parameter]:
-        if isinstance(self, FSDPModule):
-            self.reshard()  # a forward with no backward leaves them gathered
         return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
     def merged(self) -> Iterator[tuple[str, Tensor]]:
         """The plain model's tensors, with any adapters added in. The student itself stays as it is."""
-        self.trained()
+        if isinstance(self, FSDPModule):
+            self.reshard()  # a forward with no backward leaves them gathered
         for key in build_empty(self.model.config).state_dict():
             path, _, kind = key.rpartition(".")
             module = self.model.get_submodule(path)

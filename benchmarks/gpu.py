@@ -15,7 +15,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
 
 from redraft import LLM, RedraftError
-from redraft.benchmark import Workload, describe_machine, experts_touched, time_workload
+from redraft.benchmark import Workload, experts_touched, time_workload
+from redraft.devices import describe_machine
 from redraft.engine.runner import Runner
 
 BANDWIDTH = {"H100": 3.0e12, "H200": 4.3e12}  # bytes a second that can be reached

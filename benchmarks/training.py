@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redraft.benchmark import describe_machine, peak_memory
+from redraft.devices import describe_machine, peak_memory
 from redraft.models.shapes import SHAPE_PREFIX, open_shape
 from redraft.training.recipe import load_recipe
 from redraft.training.trainer import Trainer

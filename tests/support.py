@@ -8,13 +8,20 @@ from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.torch import load_file, save_file
 
 from redraft import LLM, Options
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.trace import Snapshot
+from redraft.engine.kv import KVPool
+from redraft.engine.runner import Runner
 from redraft.grid import BlockGrid
+from redraft.models.checkpoint import open_checkpoint
+from redraft.models.loader import load_model
+from redraft.models.shard import Shard
+from redraft.models.weights import StoredWeights
 
 GOLDEN = Path(__file__).parent / "golden"
 BENCHMARKS = Path(__file__).parents[2] / "shared" / "benchmarks"  # other people's data, so it may be absent
@@ -39,6 +46,21 @@ MASK = 99
 @cache
 def golden_llm(family, **settings):
     return LLM(GOLDEN / family, **{"device": "cpu", "block_size": 8} | settings)
+
+
+def load_shard(folder, rank, ranks, device="cpu"):
+    """One rank's plain runner, in this process, with its weights left as they were read."""
+    checkpoint = open_checkpoint(folder, block_size=8)
+    config, device = checkpoint.config, torch.device(device)
+    model = load_model(
+        config,
+        checkpoint.family.names,
+        StoredWeights(folder),
+        device,
+        torch.float32,
+        shard=Shard(rank, ranks),
+    )
+    return Runner(model.requires_grad_(False), KVPool(model.config, 64, device, torch.float32))
 
 
 @cache

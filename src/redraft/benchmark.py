@@ -1,18 +1,16 @@
 """Times the engine through the public API, prefill and host work included."""
 
-import platform
-import resource
 import statistics
-import sys
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from redraft import __version__
+from redraft.devices import peak_memory
+from redraft.engine.packing import pack_text
+from redraft.engine.runner import Runner
 from redraft.llm import LLM
 from redraft.models.layers import Router
 from redraft.settings import check_range, check_types
@@ -48,38 +46,26 @@ def time_workload(llm: LLM, workload: Workload, **options: Any) -> dict[str, Any
         "ms_per_forward": 1000 * median * workload.batch / forwards,
         "tokens_per_forward": tokens / forwards,
         "tokens_per_second": tokens / median,
-        "peak_memory_gb": peak_memory(llm.device) / 1e9,
+        "peak_memory_gb": llm.engine.runner.apply(_peak_memory) / 1e9,
     }
 
 
-def experts_touched(llm: LLM, positions: int = 32) -> float | None:
+def experts_touched(llm: LLM) -> float | None:
     """How many experts a layer reads for one block, on average. None for a dense model."""
-    counts = []
-    routers = [module for module in llm.engine.runner.model.modules() if isinstance(module, Router)]
+    return llm.engine.runner.apply(_experts_touched) if llm.config.moe else None
+
+
+def _experts_touched(runner: Runner, length: int = 32) -> float:
+    config, counts = runner.model.config, []
+    ids = np.random.default_rng(0).integers(config.vocab_size, size=length).tolist()
     with ExitStack() as hooks:
-        for router in routers:
+        for router in (module for module in runner.model.modules() if isinstance(module, Router)):
             hooks.enter_context(
                 router.register_forward_hook(lambda _, __, out: counts.append(len(out[1].unique())))
             )
-        if routers:
-            llm.logits(np.random.default_rng(0).integers(llm.config.vocab_size, size=positions).tolist())
-    return statistics.fmean(counts) if counts else None
+        runner.logits(pack_text(ids, config))
+    return statistics.fmean(counts)
 
 
-def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began. On a CPU it includes Python and torch themselves."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def describe_machine(device: torch.device) -> dict[str, str]:
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        instructions = torch.backends.cpu.get_cpu_capability()
-        hardware = f"{platform.machine()} {device.type}, {instructions}, {torch.get_num_threads()} threads"
-    return {
-        "hardware": hardware,
-        "versions": f"redraft {__version__}, torch {torch.__version__}, Python {platform.python_version()}",
-    }
+def _peak_memory(runner: Runner) -> int:
+    return peak_memory(runner.device)

@@ -6,7 +6,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from redraft.benchmark import describe_machine
 from redraft.decoding import parse_decoder
 from redraft.engine.options import Options
 from redraft.engine.request import Request, Result
@@ -27,7 +26,7 @@ class Worker:
     def load(self, settings: dict[str, Any]) -> tuple[Any, ...]:
         self.llm = LLM(**settings)
         self.active: dict[int, Request] = {}
-        return self.llm.dtype, self.llm.device, self.llm.max_batch, describe_machine(self.llm.device)
+        return self.llm.dtype, self.llm.device, self.llm.max_batch, self.llm.machine
 
     def turn(self, prompts: Numbered, options: Options) -> list[tuple[int, Result]]:
         for index, prompt in prompts:
@@ -55,12 +54,13 @@ class Cluster:
 
         resources = ray.cluster_resources()
         on_gpus = resources.get("GPU", 0) >= 1 and settings.get("device") != "cpu"
-        available = int(resources.get("GPU" if on_gpus else "CPU", 0))
+        ranks = max(settings.get("tensor_parallel", 1), 1)
+        available = int(resources["GPU"] // ranks if on_gpus else resources.get("CPU", 0))
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         count = workers or (available if on_gpus else sum(map(bool, nodes)))
         require(0 < count <= available, f"the cluster has room for {available} workers; ask for no more")
         cores = max(min(available // count, *filter(None, nodes)), 1)
-        remote = ray.remote(**{"num_gpus": 1} if on_gpus else {"num_cpus": cores})(Worker)
+        remote = ray.remote(**{"num_gpus": ranks} if on_gpus else {"num_cpus": cores})(Worker)
         self.workers = [remote.remote() for _ in range(count)]
         # A worker has a working directory of its own.
         settings["model"] = (

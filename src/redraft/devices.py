@@ -3,9 +3,12 @@
 import ctypes
 import os
 import platform
+import resource
+import sys
 
 import torch
 
+from redraft import __version__
 from redraft.errors import RedraftError, require
 
 
@@ -36,7 +39,26 @@ def usable_memory(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began. On a CPU it includes Python and torch themselves."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB, and loading would leave a quarter of a model's worth."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        instructions = torch.backends.cpu.get_cpu_capability()
+        hardware = f"{platform.machine()} {device.type}, {instructions}, {torch.get_num_threads()} threads"
+    return {
+        "hardware": hardware,
+        "versions": f"redraft {__version__}, torch {torch.__version__}, Python {platform.python_version()}",
+    }

@@ -6,6 +6,10 @@ class RedraftError(ValueError):
     """Bad input. The message is one line that names the cause and the remedy."""
 
 
+class EngineLost(RedraftError):
+    """A process that held part of the model has ended, so no request can be answered any more."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise RedraftError(message)

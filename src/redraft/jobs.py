@@ -34,8 +34,10 @@ class Job:
         model = [folder, weights, llm.checkpoint.record, llm.config, llm.dtype, llm.quantize]
         return [model, settings, self.prompts, [row.fields for row in self.rows]]
 
-    def results(self, done: Container[int] = ()) -> Iterator[tuple[int, Result]]:
-        """(row index, result) as each finishes."""
+    def results(
+        self, done: Container[int] = (), options: Options | None = None
+    ) -> Iterator[tuple[int, Result]]:
+        """(row index, result) as each finishes. `options` may differ from the job's in their decoder."""
         todo = [index for index in range(len(self.rows)) if index not in done]
-        for at, result in self.llm.answer([self.prompts[index] for index in todo], self.options):
+        for at, result in self.llm.answer([self.prompts[index] for index in todo], options or self.options):
             yield todo[at], result

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,11 @@ import numpy as np
 import torch
 
 from redraft.decoding import Decoder, parse_decoder
-from redraft.decoding.canvas import Canvas
-from redraft.decoding.spans import Span
+from redraft.devices import describe_machine
 from redraft.engine.draft import Draft, draft_of
-from redraft.engine.kv import KVPool
 from redraft.engine.options import Options, parse_options
-from redraft.engine.packing import pack
+from redraft.engine.packing import pack_text
 from redraft.engine.request import Request, Result, check_token_ids, measure
-from redraft.engine.runner import Runner
 from redraft.engine.setup import EngineSettings, build_engine
 from redraft.errors import require
 from redraft.models.checkpoint import Checkpoint, open_checkpoint
@@ -59,6 +57,7 @@ class LLM:
         self.engine = build_engine(self.checkpoint, weights, engine_settings)
         self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
         self.device, self.dtype = self.engine.runner.device, self.engine.dtype
+        self.tensor_parallel, self.machine = engine_settings.tensor_parallel, describe_machine(self.device)
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
         """One result for each prompt, in order. A bad prompt is refused before any is decoded."""
@@ -103,27 +102,23 @@ class LLM:
 
         return each_step()
 
-    @torch.no_grad()
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """The raw [length, vocab] output under the model's own attention, as float32 on the CPU."""
         ids, config = _as_list(token_ids), self.config
         check_token_ids(ids, config)
-        length, grid = len(ids), config.block_grid(len(ids))
-        require(length <= config.context, f"{length} tokens exceed the model's context of {config.context}")
-        positions = np.arange(length)
-        visible = (
-            np.full(length, length) if config.attention == "full" else grid.end(positions).clip(max=length)
+        require(
+            len(ids) <= config.context, f"{len(ids)} tokens exceed the model's context of {config.context}"
         )
-        # A pool of its own, so that this never waits for, or disturbs, running requests.
-        model, memory = self.engine.runner.model, self.engine.runner.pool.memory
-        runner = Runner(model, KVPool(config, length, memory.device, memory.dtype))
-        step = pack([Canvas(ids, length, grid, 0)], [Span(0, length, visible, positions)], [0])
-        return model.head(runner.hidden(step)).cpu()
+        return self.engine.runner.apply(methodcaller("logits", pack_text(ids, config)))
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         """The prompt's token ids, once it is known that a request for it can run."""
         ids, length = encode_prompt(prompt, options, self.checkpoint)
         self.engine.scheduler.check_fits(length)
+        require(
+            options.cache != "features" or self.tensor_parallel == 1,
+            "the features cache needs the whole model on one device; use another cache",
+        )
         return ids
 
     def answer(self, prompts: Sequence[Sequence[int]], options: Options) -> Iterator[tuple[int, Result]]:

@@ -8,17 +8,18 @@ import torch
 from gpu.kernel_checks import DEVICE, MODES
 from redraft import LLM
 from redraft.engine.fused import FusedRunner
+from redraft.engine.packing import pack_text
 from redraft.engine.runner import Runner
 from redraft.engine.warmup import fastest_runner
 from redraft.kernels.sampling import reduce_logits
-from support import FAMILIES, GOLDEN, mixed_jobs, run
+from support import FAMILIES, GOLDEN, load_shard, mixed_jobs, run
 from traces import TRACES, check_trace
 
 ON_GPU = DEVICE.type == "cuda"
 
 
 def unpacked_llm(family, **settings):
-    with patch("redraft.engine.setup.pack_for_cpu", lambda module, mode: module):
+    with patch("redraft.engine.loading.pack_for_cpu", lambda module, mode: module):
         return LLM(GOLDEN / family, device=DEVICE, block_size=8, fused=False, **settings)
 
 
@@ -32,6 +33,19 @@ def fused_llm(family, **settings):
 def passes_its_trial(family, dtype, quantize):
     plain = unpacked_llm(family, dtype=dtype, quantize=quantize).engine.runner
     assert isinstance(fastest_runner(plain), FusedRunner)
+
+
+def shard_equals_the_plain_one(rank):
+    """Doubling stands in for the sum over ranks, which both paths must take at the same places."""
+    fused = fastest_runner(plain := load_shard(GOLDEN / "llada2_moe", rank, 2, DEVICE))
+    assert isinstance(fused, FusedRunner)
+    fused.sum_shards_with(lambda part: 2 * part)
+    step = pack_text(range(11), plain.model.config)
+    fused.run(step)
+    with torch.inference_mode():
+        torch.testing.assert_close(
+            fused.forward(fused.stage(step))[:11], plain.hidden(step), atol=1e-3, rtol=0
+        )
 
 
 def well_conditioned(llm, jobs):
@@ -75,5 +89,6 @@ if ON_GPU:
 CHECKS = {
     **{f"trace-{name}": partial(check_trace, name, fused_llm) for name in traces},
     **{"trial-{}-{}-{}".format(*case): partial(passes_its_trial, *case) for case in trials},
+    **{f"shard-{rank}": partial(shard_equals_the_plain_one, rank) for rank in range(not ON_GPU, 2)},
     **{f"batch-{family}": partial(mixed_batch, family, count) for family, count in batches},
 }

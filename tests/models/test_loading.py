@@ -1,4 +1,5 @@
 import json
+import re
 from math import prod
 from pathlib import Path
 
@@ -7,11 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from redraft import LLM, RedraftError
+from redraft.engine.loading import weight_bytes
 from redraft.models.checkpoint import open_checkpoint
 from redraft.models.families import family_of
 from redraft.models.loader import published_shapes
 from redraft.models.shapes import SHAPES
-from support import FAMILIES, GOLDEN, edited_copy, golden_llm
+from redraft.models.shard import Shard
+from redraft.models.weights import StoredWeights
+from support import FAMILIES, GOLDEN, edited_copy, golden_llm, load_shard
 
 # Other people's files, so not in the repository.
 REAL_CONFIGS = Path(__file__).parents[3] / "shared" / "real_configs"
@@ -80,7 +84,32 @@ def test_merged_experts(family, layers, experts, fused, tmp_path):
             merged = {"w1": torch.cat([gate, up], dim=1), "w2": down} if fused else merged
             weights.update({f"{mlp}.{name}": tensor for name, tensor in merged.items()})
 
-    assert_same_logits(edited_copy(family, tmp_path / "model", tensors=merge), family)
+    assert_same_logits(merged := edited_copy(family, tmp_path / "model", tensors=merge), family)
+    shards = (load_shard(folder, 1, 2).model.state_dict() for folder in (merged, GOLDEN / family))
+    torch.testing.assert_close(*({k: v for k, v in shard.items() if not v.is_meta} for shard in shards))
+
+
+def test_a_rank_reads_only_its_shard(monkeypatch):
+    read, read_into = {}, StoredWeights.read_into
+
+    def counting(weights, target, name, part):
+        read[name] = read.get(name, 0) + target.numel() / prod(weights.shapes[name])
+        read_into(weights, target, name, part)
+
+    monkeypatch.setattr(StoredWeights, "read_into", counting)
+    load_shard(GOLDEN / "llada2_moe", 1, 2)
+    assert {int(name.split(".")[5]) for name in read if ".experts." in name} == set(range(8, 16))
+    assert "lm_head.weight" not in read
+    cut = [name for name in read if re.search(r"query_key_value|dense|(mlp|shared_experts)\.\w+_proj", name)]
+    assert len(cut) == 15 and {read[name] for name in cut} == {0.5}
+
+
+@pytest.mark.skipif(not REAL_CONFIGS.exists(), reason="the published configs are not here")
+def test_llada2_flash_fits_four_cards_of_80_gb():
+    raw = json.loads((REAL_CONFIGS / "inclusionAI--LLaDA2.0-flash" / "config.json").read_text())
+    config, shard = family_of(raw).configure(raw), Shard(0, 4)
+    shard.check(config)
+    assert 51e9 < weight_bytes(shard.narrow(config), torch.bfloat16, None) < 54e9
 
 
 @pytest.mark.parametrize(
@@ -148,7 +177,7 @@ def test_truncated_files_are_refused(name, tmp_path):
 
 
 def test_a_model_too_big_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr("redraft.engine.setup.usable_memory", lambda device: 10**10)
+    monkeypatch.setattr("redraft.engine.loading.usable_memory", lambda device: 10**10)
     with pytest.raises(RedraftError, match=r"needs 16\.0 GB.*try quantize=int8"):
         LLM("random:llada-8b")
 

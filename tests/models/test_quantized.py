@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from redraft import LLM, RedraftError
-from redraft.engine.setup import weight_bytes
+from redraft.engine.loading import weight_bytes
 from redraft.kernels import cpu, quantization
 from redraft.kernels.quantization import spread
 from redraft.models.layers import Linear, RMSNorm, Router

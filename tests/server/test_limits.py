@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
+import psutil
 import pytest
 
 from support import GOLDEN, wait_until
@@ -126,6 +127,19 @@ def test_sigterm_drains():
                 events = response.read().decode()
             assert '"finish_reason": "length"' in events and events.endswith("data: [DONE]\n\n")
             assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_a_rank_that_dies_fails_the_request_and_ends_the_server():
+    with start("--port", "0", "--tensor-parallel", "2", "--device", "cpu") as process:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
+            os.kill(psutil.Process(process.pid).children()[0].pid, signal.SIGKILL)
+            reply = httpx2.post(f"{url}/v1/completions", json=LONG, timeout=60)
+            assert reply.status_code == 500 and "died" in reply.text
+            assert process.wait(60) == 1
+            assert re.fullmatch(r"redraft: rank \d died .*\n", process.stderr.read())
         finally:
             process.kill()
 

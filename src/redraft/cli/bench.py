@@ -24,7 +24,7 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time the engine on random prompts, with a fixed number of steps."""
-    from redraft.benchmark import Workload, describe_machine, experts_touched, time_workload
+    from redraft.benchmark import Workload, experts_touched, time_workload
     from redraft.decoding import parse_decoder
     from redraft.models.shapes import SHAPE_PREFIX
 
@@ -41,7 +41,7 @@ def bench(
         "dtype": str(llm.dtype).removeprefix("torch."),
         "quantize": llm.quantize,
         "path": llm.engine.runner.name,
-        **describe_machine(llm.device),
+        **llm.machine,
         "decoder": str(parsed),
         **vars(workload),
         "load_seconds": time.perf_counter() - start,

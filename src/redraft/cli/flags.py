@@ -42,6 +42,7 @@ class ModelFlags:
     device: Device = None
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto"
     quantize: Annotated[str | None, Option(help="int8, fp8 or int4, applied while loading.")] = None
+    tensor_parallel: Annotated[int, Option(help="Split the model over this many GPUs.")] = 1
     block_size: Annotated[int | None, Option(help="Positions decoded together.  [default: the model's]")] = (
         None
     )

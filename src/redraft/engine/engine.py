@@ -5,15 +5,17 @@ import torch
 
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
+from redraft.engine.parallel import ParallelRunner
 from redraft.engine.request import Request
 from redraft.engine.runner import Runner
 from redraft.engine.scheduler import Scheduler
+from redraft.errors import EngineLost
 
 
 class Engine:
     """The one loop. Any thread may add requests and call `step`, which advances everyone's."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, dtype: torch.dtype) -> None:
+    def __init__(self, runner: Runner | ParallelRunner, scheduler: Scheduler, dtype: torch.dtype) -> None:
         self.runner, self.scheduler, self.dtype = runner, scheduler, dtype
         self.lock = threading.RLock()
         self._stepping = False
@@ -62,6 +64,8 @@ class Engine:
         """A failed forward changes no request, so halves are tried again until the culprit stands alone."""
         try:
             return list(self.runner.predict(batch))
+        except EngineLost:
+            raise
         except Exception as error:
             if len(batch) == 1:
                 return [error]

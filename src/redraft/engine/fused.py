@@ -34,6 +34,13 @@ class FusedRunner(Runner):
         self._tile_size = attention.tile_positions(model.config.heads, model.config.kv_heads)
         self._buckets: dict[Bucket, StepBuffers] = {}
         self._launches: dict[StepBuffers, Callable[[], object]] = {}
+        self._total: Callable[[Tensor], Tensor] | None = None
+
+    def sum_shards_with(self, total: Callable[[Tensor], Tensor]) -> None:
+        super().sum_shards_with(total)
+        self._total = total
+        self._launches.clear()  # these were captured without it
+        self.graph_memory = self.graph_memory and torch.cuda.graph_pool_handle()
 
     @torch.inference_mode()
     def run(self, step: PackedStep) -> Floats:
@@ -88,13 +95,14 @@ class FusedRunner(Runner):
         for layer, (keys, values), own_counts in zip(model.layers, self.pool.layers, counts, strict=True):
             assert isinstance(layer, Layer)
             normed = add_norm(x, update, routed, layer.attention_norm.weight)
-            update = self._attend(layer.attention, normed, rotation, step, keys, values)
+            update, _ = self._summed(self._attend(layer.attention, normed, rotation, step, keys, values))
             if isinstance(layer.mlp, MoE):
                 exact = torch.empty_like(x)  # for the router
                 normed = add_norm(x, update, None, layer.mlp_norm.weight, out_float32=exact)
-                update, routed = _moe(layer.mlp, normed, exact, step, own_counts)
+                update, routed = self._summed(*_moe(layer.mlp, normed, exact, step, own_counts))
             else:
-                update, routed = _mlp(layer.mlp, add_norm(x, update, None, layer.mlp_norm.weight)), None
+                normed = add_norm(x, update, None, layer.mlp_norm.weight)
+                update, routed = self._summed(_mlp(layer.mlp, normed))
         hidden = add_norm(x, update, routed, model.norm.weight).index_select(0, step.rows)
         for rows in self.row_chunks(len(hidden)):
             sampling = Sampling(*(column[rows] for column in step.sampling))
@@ -102,6 +110,15 @@ class FusedRunner(Runner):
                 _linear(model.head, hidden[rows]), sampling, config.mask_id, step.reduced[:, rows]
             )
         return hidden
+
+    def _summed(
+        self, update: Tensor | None, routed: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """`add_norm` sums a position's parts itself, unless other shards hold some of them."""
+        if not self._total:
+            return update, routed
+        parts = [each.view(len(each), -1, each.shape[-1]) for each in (update, routed) if each is not None]
+        return self._total(torch.cat([each.float() for each in parts], dim=1).sum(dim=1)), None
 
     def _attend(
         self,
@@ -129,9 +146,12 @@ def _moe(
     bias = router.expert_bias if moe.scoring == "sigmoid" else None
     settings = moe.top_k, moe.groups, moe.top_groups, moe.scale
     routes = routing.route(logits, router.skew(len(x)), bias, step.slots, counts, *settings)
+    if held := module.held:
+        own = slice(held.start, held.stop)
+        routes = routes._replace(counts=routes.counts[own], pairs=routes.pairs[own], whole=False)
     inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
     routed = matmul.experts_down(*_operands(module.experts_down, inner), routes)
-    return None if module.shared is None else _mlp(module.shared, x), routed
+    return None if module.shared is None else _mlp(module.shared, x), routed.unflatten(0, (len(x), -1))
 
 
 def _mlp(module: MLP, x: Tensor) -> Tensor:

@@ -26,9 +26,6 @@ class KVPool:
         )
         self.layers = [tuple(layer) for layer in self.memory]
 
-    def copy(self, source: range, target: int) -> None:
-        self.memory[:, :, target : target + len(source)] = self.memory[:, :, source.start : source.stop]
-
     def attends(self, spans: Sequence[Span], bases: Sequence[int], slots: Tensor) -> list[Attend]:
         """For each layer: write the fed positions' keys and values to `slots`, then attend span by span."""
         lengths = [span.stop - span.start for span in spans]

@@ -1,14 +1,17 @@
-"""Joins a step's spans into flat arrays, on the host."""
+"""Joins a step's spans into flat arrays, and parts its predictions again, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from redraft.decoding.canvas import Canvas, Floats, Ints
+from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
 from redraft.engine.request import Request
 from redraft.kernels.sampling import noise_offsets
+from redraft.models.config import ModelConfig
 
 
 class PackedStep(NamedTuple):
@@ -36,6 +39,13 @@ def pack(canvases: Sequence[Canvas], spans: Sequence[Span], bases: Sequence[int]
     return PackedStep(spans, bases, tokens, beliefs, positions, slots, rows)
 
 
+def pack_text(ids: Sequence[int], config: ModelConfig) -> PackedStep:
+    """A finished text with every position scored, under the model's own attention."""
+    length, positions, grid = len(ids), np.arange(len(ids)), config.block_grid(len(ids))
+    visible = np.full(length, length) if config.attention == "full" else grid.end(positions).clip(max=length)
+    return pack([Canvas(ids, length, grid, 0)], [Span(0, length, visible, positions)], [0])
+
+
 def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:
     requests, spans = zip(*batch, strict=True)
     step = pack(
@@ -44,6 +54,13 @@ def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:
     if not any(request.options.temperature for request in requests):
         return step
     return step._replace(sampling=np.hstack([_sampling(request, len(span.rows)) for request, span in batch]))
+
+
+def unpack(reduced: Floats, batch: Sequence[tuple[Request, Span]]) -> Iterator[Prediction]:
+    columns = [*reduced]
+    columns[0], columns[2] = reduced[:4:2].astype(np.int64)
+    for start, stop in pairwise(accumulate((len(span.rows) for _, span in batch), initial=0)):
+        yield Prediction(*(column[start:stop] for column in columns))
 
 
 def _sampling(request: Request, rows: int) -> Floats:

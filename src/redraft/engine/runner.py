@@ -1,7 +1,7 @@
 """Runs a packed step through the plain model, and hands each request its prediction."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,10 +13,12 @@ from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
 from redraft.engine.features import FeatureCache
 from redraft.engine.kv import KVPool
-from redraft.engine.packing import PackedStep, pack_requests
+from redraft.engine.packing import PackedStep, pack_requests, unpack
 from redraft.engine.request import Request
 from redraft.kernels.sampling import Sampling, reduce_logits
 from redraft.models.transformer import Transformer
+
+T = TypeVar("T")
 
 
 class Runner:
@@ -25,7 +27,7 @@ class Runner:
 
     def __init__(self, model: Transformer, pool: KVPool) -> None:
         self.model, self.pool = model, pool
-        self.device = pool.memory.device
+        self.device, self.kv_tokens = pool.memory.device, pool.memory.shape[2]
         self._features: WeakKeyDictionary[Request, FeatureCache] = WeakKeyDictionary()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
@@ -35,8 +37,29 @@ class Runner:
             if request.cache == "features"
         }
         together = [(request, span) for request, span in batch if request not in apart]
-        predictions = _split(self.run(pack_requests(together)), together) if together else iter(())
+        predictions = unpack(self.run(pack_requests(together)), together) if together else iter(())
         return [apart.get(request) or next(predictions) for request, _ in batch]
+
+    def apply(self, function: Callable[["Runner"], T]) -> T:
+        """How to reach the model, whether it is here or, as with `ParallelRunner`, in other processes."""
+        return function(self)
+
+    def copy_slots(self, source: range, target: int) -> None:
+        memory = self.pool.memory
+        memory[:, :, target : target + len(source)] = memory[:, :, source.start : source.stop]
+
+    def sum_shards_with(self, total: Callable[[Tensor], Tensor]) -> None:
+        """For a shard, whose attentions and MLPs give only their part of each output."""
+        for layer in self.model.layers:
+            for name in ("attention", "mlp"):
+                layer.get_submodule(name).register_forward_hook(lambda _, __, part: total(part))
+
+    @torch.no_grad()
+    def logits(self, step: PackedStep) -> Tensor:
+        """In a pool of its own, so that this never disturbs running requests."""
+        pool = KVPool(self.model.config, len(step.tokens), self.device, self.pool.memory.dtype)
+        hidden = Runner(self.model, pool).hidden(step)
+        return self.model.head(hidden).cpu() if self.model.scores else hidden
 
     @torch.inference_mode()
     def _with_features(self, request: Request, span: Span) -> Prediction:
@@ -50,7 +73,7 @@ class Runner:
         due = (request.steps % interval == 0 for interval in intervals)
         hidden = self._features[request].hidden(self._to_device(step.tokens), self._beliefs(step), *due)
         return next(
-            _split(
+            unpack(
                 self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.spread), [(request, span)]
             )
         )
@@ -80,7 +103,7 @@ class Runner:
     def row_chunks(self, rows: int) -> Iterator[slice]:
         """Logits are made a few rows at a time, so that their memory does not grow with the batch."""
         size = max(self.logits_at_once // self.model.config.vocab_size // 32, 1) * 32
-        return (slice(start, start + size) for start in range(0, rows, size))
+        return (slice(start, start + size) for start in range(0, rows * self.model.scores, size))
 
     def _beliefs(self, step: PackedStep) -> Tensor | None:
         """A masked position's token is the mask's, so only beliefs in between need the hybrid embedding."""
@@ -88,10 +111,3 @@ class Runner:
 
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
-
-
-def _split(reduced: Floats, batch: Sequence[tuple[Request, Span]]) -> Iterator[Prediction]:
-    columns = [*reduced]
-    columns[0], columns[2] = reduced[:4:2].astype(np.int64)
-    for start, stop in pairwise(accumulate((len(span.rows) for _, span in batch), initial=0)):
-        yield Prediction(*(column[start:stop] for column in columns))

@@ -39,6 +39,8 @@ def _tried(reference: Runner) -> Runner:
     error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75).item()
     if not error <= TOLERANCE[fused.dtype]:
         raise ArithmeticError(f"hidden states differ by {error:.2%}")
+    if not fused.model.scores:
+        return fused
     # From the same hidden states, a near tie may still fall the other way.
     expected_reduced = reference.reduce(hidden, step.sampling, spread=False)
     agreeing = np.isclose(reduced[1:4:2], expected_reduced[1::2], rtol=0.1) & (
@@ -52,7 +54,7 @@ def _tried(reference: Runner) -> Runner:
 def _trial_step(runner: Runner) -> PackedStep:
     """Random tokens in blocks of 8, some of them soft and some sampled, with a few slots of padding."""
     config, rng = runner.model.config, np.random.default_rng(0)
-    length, grid = min(29, runner.pool.memory.shape[2]), BlockGrid(8, 0)
+    length, grid = min(29, runner.kv_tokens), BlockGrid(8, 0)
     positions = np.arange(length)
     canvas = Canvas(rng.integers(config.vocab_size, size=length).tolist(), length, grid, 0)
     if config.mask_id is not None:

@@ -11,7 +11,6 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from redraft.benchmark import describe_machine
 from redraft.decoding import Decoder, parse_decoder
 from redraft.engine.options import Options
 from redraft.errors import require
@@ -85,9 +84,7 @@ class Evaluation:
             "dtype": str(llm.dtype).removeprefix("torch."),
             "quantize": llm.quantize,
         }
-        shared |= (describe_machine(llm.device) if isinstance(llm, LLM) else llm.machine) | {
-            "max_batch": llm.max_batch
-        }
+        shared |= llm.machine | {"max_batch": llm.max_batch}
         runs = [
             shared
             | {"curve": spec, "decoder": str(decoder), "options": asdict(replace(options, decoder=None))}
@@ -112,11 +109,11 @@ class Evaluation:
 
 def decode(job: Job, decoder: Decoder, done: Container[int] = ()) -> Iterator[tuple[int, Outcome]]:
     """An item's `seconds` is the time since the one before finished, so their sum is the run's."""
-    job.options = options = replace(job.options, decoder=decoder)
+    options = replace(job.options, decoder=decoder)
     if job.llm.device.type == "cuda" and any(index not in done for index in range(len(job.rows))):
         list(job.llm.answer(job.prompts[:WARM_UP_PROMPTS], options))  # compiles kernels and captures graphs
     last = time.perf_counter()
-    for index, result in job.results(done):
+    for index, result in job.results(done, options):
         kept = ("text", "finish_reason", "steps", "forwards", "positions_fed", "fallbacks", "rollbacks")
         timing = {"latency": result.seconds, "seconds": time.perf_counter() - last}
         yield index, {key: getattr(result, key) for key in kept} | {"tokens": len(result.token_ids)} | timing

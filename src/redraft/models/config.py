@@ -1,6 +1,6 @@
 """What the one transformer needs to know, whichever family a checkpoint comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from redraft.grid import BlockGrid
@@ -21,6 +21,7 @@ class MoEConfig:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    held: range | None = field(default=None, repr=False)  # the experts of this shard, if the model is split
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Piece(NamedTuple):
 
     name: str
     region: tuple[int | slice, ...]
+    part: tuple[slice, ...] = ()  # of the published tensor, if a shard needs less than all of it
 
 
 def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dict[str, list[Piece]]:

@@ -13,6 +13,7 @@ from redraft.models.config import ModelConfig
 from redraft.models.families import Names
 from redraft.models.layers import RMSNorm, Router
 from redraft.models.layout import Piece, layout, published_tensors
+from redraft.models.shard import WHOLE, Shard
 from redraft.models.transformer import Transformer
 from redraft.models.weights import Weights
 
@@ -40,6 +41,7 @@ def load_model(
     dtype: torch.dtype,
     finish: Finish = lambda path, module: module,
     finish_layer: Callable[[nn.Module], None] | None = None,
+    shard: Shard = WHOLE,
 ) -> Transformer:
     """`finish_layer` gets each layer as soon as it is whole, and before the next takes any memory."""
     if f"{names['head'][0]}.weight" in weights.shapes:
@@ -47,10 +49,15 @@ def load_model(
     model = build_empty(config)
     pieces = layout(model, names, weights.shapes)
     _check_complete(model, pieces, weights)
+    if shard.ranks > 1:
+        state = model.state_dict()
+        pieces = {key: shard.pieces(key, state[key].shape, whole, config) for key, whole in pieces.items()}
+        model = build_empty(shard.narrow(config))
 
     modules = {path: module for path, module in model.named_modules() if hasattr(module, "weight")}
-    if config.tied:
+    if config.tied or shard.rank:
         del modules["head"]
+    model.scores = not shard.rank
     # Largest first, so that the largest passing copies are made while memory is still empty.
     by_size = sorted(modules, key=lambda path: -modules[path].get_parameter("weight").numel())
     for path in list(modules) if finish_layer else by_size:
@@ -66,7 +73,7 @@ def load_model(
         module.load_state_dict(filled, assign=True)
         del filled
         model.set_submodule(path, finish(path, module))
-        if config.tied and path == "embedding":
+        if config.tied and model.scores and path == "embedding":
             model.head.weight = module.get_parameter("weight")
             model.set_submodule("head", finish("head", model.head))
         layer = re.match(r"(layers\.\d+)\.", path)
@@ -80,7 +87,7 @@ def load_model(
 
 def _read(weights: Weights, pieces: list[Piece], target: torch.Tensor) -> torch.Tensor:
     for piece in pieces:
-        weights.read_into(target[piece.region], piece.name)
+        weights.read_into(target[piece.region], piece.name, piece.part)
     return target
 
 

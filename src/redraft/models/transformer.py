@@ -51,16 +51,29 @@ class MoE(nn.Module):
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__()
         self.router = Router(hidden_size, config)
-        self.experts_gate_up = ExpertLinear(config.experts, hidden_size, config.width, config.width)
-        self.experts_down = ExpertLinear(config.experts, config.width, hidden_size)
+        self.held, self.count = config.held, len(config.held or range(config.experts))
+        self.experts_gate_up = ExpertLinear(self.count, hidden_size, config.width, config.width)
+        self.experts_down = ExpertLinear(self.count, config.width, hidden_size)
         self.shared = MLP(hidden_size, config.shared_width) if config.shared_width else None
 
     def forward(self, x: Tensor) -> Tensor:
-        weights, experts = self.router(x)
-        routed = reference.mix_experts(
-            x, weights, experts, self.router.config.experts, self.experts_gate_up, self.experts_down
-        )
+        routed = (self._mix_held if self.held else self._mix)(x, *self.router(x))
         return routed if self.shared is None else routed + self.shared(x)
+
+    def _mix(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        return reference.mix_experts(x, weights, experts, self.count, self.experts_gate_up, self.experts_down)
+
+    def _mix_held(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        """A shard's part of the sum: each choice that falls on it is mixed as a position of its own."""
+        assert self.held
+        own = experts - self.held.start
+        rows, choices = ((own >= 0) & (own < self.count)).nonzero(as_tuple=True)
+        outputs = x.new_zeros(*experts.shape, x.shape[1])
+        if len(rows):
+            outputs[rows, choices] = self._mix(
+                x[rows], weights[rows, choices, None], own[rows, choices, None]
+            )
+        return outputs.sum(dim=1)
 
 
 class Layer(nn.Module):
@@ -80,6 +93,7 @@ class Layer(nn.Module):
 
 class Transformer(nn.Module):
     frequencies: Tensor
+    scores = True  # False on a shard that leaves the head to another
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -20,11 +20,12 @@ class Weights(Protocol):
     shapes: Mapping[str, tuple[int, ...]]
     dtype: torch.dtype
 
-    def read_into(self, target: Tensor, name: str) -> None: ...
+    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None: ...
 
 
 class StoredWeights:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
         self.shapes: Mapping[str, tuple[int, ...]] = {}
         self._files: dict[str, safe_open] = {}
@@ -41,8 +42,13 @@ class StoredWeights:
                 sizes[STORED_DTYPES[tensor.get_dtype()]] += torch.Size(self.shapes[name]).numel()
         self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
 
-    def read_into(self, target: Tensor, name: str) -> None:
-        target.copy_(self._files[name].get_tensor(name))
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """Another process opens the files for itself."""
+        return StoredWeights, (self.folder,)
+
+    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
+        file = self._files[name]
+        target.copy_(file.get_slice(name)[part] if part else file.get_tensor(name))
 
 
 class RandomWeights:
@@ -51,12 +57,15 @@ class RandomWeights:
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, seed: int = 0) -> None:
         self.shapes, self.dtype, self.seed = shapes, dtype, seed
 
-    def read_into(self, target: Tensor, name: str) -> None:
-        if target.ndim == 1:
+    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
+        if part:
+            self.read_into(whole := target.new_empty(self.shapes[name]), name)
+            target.copy_(whole[part])
+        elif target.ndim == 1:
             target.fill_(0 if name.endswith("bias") else 1)
-            return
-        generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode(), self.seed))
-        target.uniform_(-0.035, 0.035, generator=generator)  # a deviation of 0.02
+        else:
+            generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode(), self.seed))
+            target.uniform_(-0.035, 0.035, generator=generator)  # a deviation of 0.02
 
 
 def _open(path: Path) -> safe_open:

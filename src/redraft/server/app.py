@@ -64,7 +64,9 @@ class Service:
                 self.worker.stop()
 
         threading.Thread(target=speak, name="http", daemon=True).start()
-        self.worker.run()
+        self.worker.run(give_up=lambda: setattr(server, "should_exit", True))
+        if self.worker.lost:
+            raise self.worker.lost
 
     async def authorise(self, request: Request) -> None:
         check_access(request.headers, self.api_key)

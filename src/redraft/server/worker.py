@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from redraft.engine.draft import draft_of
 from redraft.engine.request import Request, Result
+from redraft.errors import EngineLost
 from redraft.llm import LLM
 from redraft.playground import frame_of
 from redraft.server.errors import ApiError
@@ -67,6 +68,7 @@ class Worker:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
         self.alive = True
+        self.lost: EngineLost | None = None
 
     def stop(self) -> None:
         self._orders.put(None)
@@ -89,15 +91,15 @@ class Worker:
         call.inbox.put_nowait(ApiError(499, "the client has gone"))
         self._orders.put(partial(self._drop, call))
 
-    def run(self) -> None:
+    def run(self, give_up: Callable[[], None]) -> None:
         """Until `stop`. Call it on the thread that loaded the model: OpenMP gives each thread a team of its
         own, and with two teams every CPU op waits for a wake-up, which halves a small model's speed."""
         try:
-            self._serve()
+            self._serve(give_up)
         finally:
             self.alive = False
 
-    def _serve(self) -> None:
+    def _serve(self, give_up: Callable[[], None]) -> None:
         while True:
             while not self._listeners or not self._orders.empty():
                 if (order := self._orders.get()) is None:
@@ -107,6 +109,9 @@ class Worker:
                 news = [item for request in self.llm.engine.step() if (item := self._news_of(request))]
             except Exception as error:  # not any one request's doing, but none may be left hanging
                 news = [self._failure(request, error) for request in list(self._listeners)]
+                if isinstance(error, EngineLost):
+                    self.alive, self.lost = False, error
+                    give_up()
             if news:
                 self._loop.call_soon_threadsafe(_deliver, news)
 
@@ -119,7 +124,8 @@ class Worker:
         self.llm.engine.cancel(request for request in call.requests if self._listeners.pop(request, None))
 
     def _failure(self, request: Request, error: BaseException) -> tuple[Call, ApiError]:
-        log.error("a request failed", exc_info=error)
+        if not isinstance(error, EngineLost):
+            log.error("a request failed", exc_info=error)
         self.llm.engine.cancel([request])
         return self._listeners.pop(request).call, ApiError.from_failure(error)
 

@@ -17,6 +17,7 @@ class Routes(NamedTuple):
     weights: Tensor  # [positions, top_k]
     counts: Tensor  # [experts]
     pairs: Tensor  # [experts, positions]; each row is filled up to its count, in an order that alters nothing
+    whole: bool = True  # False if only some experts are listed, so that some pairs are in no list
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -86,7 +87,7 @@ def route(
     routes = Routes(logits.new_empty(positions, top_k), counts, slots.new_empty(experts, positions))
     blocks = (triton.next_power_of_2(size) for size in (groups, experts // groups))
     _route[(positions,)](
-        logits, skew, bias, slots, *routes, positions, float(scale),
+        logits, skew, bias, slots, *routes[:3], positions, float(scale),
         groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **chained(logits.device),
     )  # fmt: skip
     return routes

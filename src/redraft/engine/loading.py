@@ -1,0 +1,97 @@
+"""Puts a model, or one rank's shard of it, on a device: budgets memory, loads, and chooses a runner."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from redraft.devices import has_fast_bfloat16, usable_memory
+from redraft.engine.kv import KVPool, bytes_per_token
+from redraft.engine.runner import Runner
+from redraft.engine.warmup import fastest_runner
+from redraft.errors import RedraftError, require
+from redraft.kernels.quantization import BITS, Mode
+from redraft.models.config import ModelConfig
+from redraft.models.families import Names
+from redraft.models.layers import ExpertLinear, Linear, Router
+from redraft.models.loader import build_empty, load_model
+from redraft.models.packed import pack_for_cpu
+from redraft.models.quantized import QuantizedLinear, mode_at
+from redraft.models.shard import WHOLE, Shard
+from redraft.models.skew import SkewedRouter
+from redraft.models.weights import RandomWeights, Weights
+
+KV_SHARE = 0.6  # of the memory that the weights leave; activations need the rest
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: ModelConfig
+    names: Names
+    weights: Weights
+    device: torch.device
+    dtype: torch.dtype
+    mode: Mode | None
+    kv_tokens: int | None
+    max_batch: int
+    fused: bool
+    shard: Shard = WHOLE
+
+    @property
+    def activations(self) -> torch.dtype:
+        """A CPU attends no faster in 16 bits."""
+        return torch.float32 if self.device.type == "cpu" else self.dtype
+
+    def pool_size(self) -> int:
+        """In tokens. A model that cannot fit is refused here, before any of it is read."""
+        config, device = self.shard.narrow(self.config), self.device
+        needed = weight_bytes(config, self.dtype, self.mode)
+        free = usable_memory(device) / (self.shard.ranks if device.type == "cpu" else 1)
+        if needed > free:
+            raise RedraftError(
+                f"the model needs {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB"
+                f"{' for each rank' if self.shard.ranks > 1 else ''}; {self._remedy(config, free)}"
+            )
+        room = int(free - needed) // bytes_per_token(config, self.activations)
+        tokens = self.kv_tokens or min(int(room * KV_SHARE), self.max_batch * config.context)
+        require(0 < tokens <= room, f"{device} has room for the KV of {room} tokens; use fewer kv_tokens")
+        return tokens
+
+    def load(self, pool_size: int) -> Runner:
+        device = self.device
+        model = load_model(
+            self.config, self.names, self.weights, device, self.dtype, self._finish, shard=self.shard
+        )
+        pool = KVPool(model.config, pool_size, device, self.activations)
+        runner = Runner(model.requires_grad_(False), pool)
+        fusing = self.fused and device.type == "cuda" and has_fast_bfloat16(device) and find_spec("triton")
+        return fastest_runner(runner) if fusing else runner
+
+    def _finish(self, path: str, module: nn.Module) -> nn.Module:
+        if isinstance(module, Router) and isinstance(self.weights, RandomWeights):
+            return SkewedRouter(module, path)
+        if not isinstance(module, Linear | ExpertLinear):
+            return module
+        mode = self.mode and mode_at(path, self.mode)
+        packed = pack_for_cpu(module, mode) if self.device.type == "cpu" else module
+        return QuantizedLinear(module, mode, self.activations) if mode and packed is module else packed
+
+    def _remedy(self, config: ModelConfig, free: float) -> str:
+        smaller: tuple[Mode, ...] = ("int8", "int4")
+        fitting = next(
+            (mode for mode in smaller if weight_bytes(config, self.dtype, mode) < 0.9 * free), None
+        )
+        remedy = (
+            f"try quantize={fitting}" if fitting else "no quantize mode would fit, so use a smaller model"
+        )
+        return remedy + (", or more GPUs with tensor_parallel" if self.device.type == "cuda" else "")
+
+
+def weight_bytes(config: ModelConfig, dtype: torch.dtype, mode: Mode | None) -> float:
+    model, total = build_empty(config), 0.0
+    for name, parameter in model.named_parameters(remove_duplicate=not mode):
+        path = name.rpartition(".")[0]
+        quantized = isinstance(model.get_submodule(path), Linear | ExpertLinear)
+        total += parameter.numel() * (BITS[mode_at(path, mode)] / 8 if mode and quantized else dtype.itemsize)
+    return total

@@ -1,0 +1,144 @@
+"""Runs each step on several processes, which hold a shard of the model each.
+
+This process only schedules. It takes no part in their collectives, so it can always notice that one has
+died, and end the others, which would wait for it forever.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from multiprocessing.connection import Connection, Pipe, wait
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from redraft.decoding.decoder import Prediction
+from redraft.decoding.spans import Span
+from redraft.engine.loading import Blueprint
+from redraft.engine.packing import pack_requests, unpack
+from redraft.engine.request import Request
+from redraft.engine.runner import Runner
+from redraft.errors import EngineLost, RedraftError, one_line, require
+from redraft.models.shard import Shard
+
+T = TypeVar("T")
+
+
+class Rank(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: Connection
+
+
+class ParallelRunner:
+    def __init__(self, blueprint: Blueprint, count: int) -> None:
+        Shard(0, count).check(blueprint.config)
+        self.device, devices = blueprint.device, _devices(blueprint.device, count)
+        self.ranks: list[Rank] = []
+        self._lost: str | None = None
+        # One thread does all the talking, so that Ctrl-C cannot leave an order half sent.
+        self._courier = ThreadPoolExecutor(1, "ranks")
+        meeting = tempfile.TemporaryDirectory(prefix="redraft-")
+        self.close = weakref.finalize(self, _end, self.ranks, meeting)
+        try:
+            self.ranks.extend(_start(count, meeting.name) for _ in devices)
+            shards = [
+                replace(blueprint, device=each, shard=Shard(n, count)) for n, each in enumerate(devices)
+            ]
+            self._exchange([pickle.dumps(shard) for shard in shards])
+            name, self.kv_tokens = self.apply(attrgetter("name", "kv_tokens"))
+        except BaseException:
+            self.close()
+            raise
+        self.name = f"{name}, on {count} ranks"
+
+    def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
+        return list(unpack(self.apply(methodcaller("run", pack_requests(batch))), batch))
+
+    def copy_slots(self, source: range, target: int) -> None:
+        self.apply(methodcaller("copy_slots", source, target))
+
+    def apply(self, function: Callable[[Runner], T]) -> T:
+        """Calls it on every rank's runner, and returns what the first rank's gave."""
+        return self._courier.submit(self._exchange, [pickle.dumps(function)] * len(self.ranks)).result()
+
+    def _exchange(self, orders: list[bytes]) -> Any:
+        if self._lost:
+            raise EngineLost(self._lost)
+        numbers = {rank.connection: number for number, rank in enumerate(self.ranks)}
+        replies: dict[int, Any] = {}
+        number = 0
+        try:
+            for number, order in enumerate(orders):
+                self.ranks[number].connection.send_bytes(order)
+            while len(replies) < len(orders):
+                for connection in wait(numbers):
+                    number = numbers[connection]  # type: ignore[index]
+                    replies[number] = self.ranks[number].connection.recv()
+                    if isinstance(replies[number], Exception):
+                        raise replies[number]
+        except Exception as error:
+            self._lost = self._cause(number, error)
+            self.close()
+            raise EngineLost(self._lost) from None
+        return replies[0]
+
+    def _cause(self, number: int, error: Exception) -> str:
+        """A death comes first, since it makes the others' collectives fail."""
+        if isinstance(error, RedraftError):
+            return str(error)
+        for index, (process, _) in enumerate(self.ranks):
+            try:
+                status = process.wait(0.2)
+            except subprocess.TimeoutExpired:
+                continue
+            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            return f"rank {index} died ({how}), perhaps for lack of memory; start again, with quantize if so"
+        return f"rank {number} failed ({one_line(error)}); start again"
+
+
+def _devices(first: torch.device, count: int) -> list[torch.device]:
+    if first.type == "cpu":
+        return [first] * count
+    require(first.type == "cuda", f"tensor_parallel needs CUDA devices or the CPU, not {first}")
+    indices = range(first.index or 0, torch.cuda.device_count())
+    require(
+        count <= len(indices),
+        f"tensor_parallel={count} needs that many GPUs, and from {first} on there are {len(indices)}",
+    )
+    return [torch.device("cuda", index) for index in indices[:count]]
+
+
+def _start(count: int, meeting: str) -> Rank:
+    ours, theirs = Pipe()
+    loopback = socket.if_indextoname(1)  # the collectives' sockets have no authentication
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1)),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "redraft.engine.rank", str(theirs.fileno()), meeting],
+            env=environment,
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # out of Ctrl-C's reach
+        )
+    return Rank(process, ours)
+
+
+def _end(ranks: list[Rank], meeting: tempfile.TemporaryDirectory[str]) -> None:
+    for process, connection in ranks:
+        with process, connection:
+            process.kill()
+    meeting.cleanup()

@@ -50,8 +50,8 @@ class Client:
 
 
 @contextmanager
-def server(model):
-    command = [sys.executable, "-m", "redraft", "serve", "--model", model, "--port", "0"]
+def server(*flags):
+    command = [sys.executable, "-m", "redraft", "serve", "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield int(next(line for line in process.stderr if "Serving" in line).rpartition(":")[2])
@@ -99,7 +99,7 @@ def throughput(model, requests, max_tokens):
             time.perf_counter() - start
         )
 
-    with server(model) as port:
+    with server("--model", model) as port:
         for clients in (1, 8, 64):
             count = max(requests // (4 if clients == 1 else 1), clients)
             llm, warm_up = LLM(model, max_batch=clients), conversations(max(count // 2, clients), 0)
@@ -139,7 +139,7 @@ def soak(model, requests, max_tokens):
             for name in ("resident_memory_bytes", "used")
         ]
 
-    with server(model) as port:
+    with server("--model", model) as port:
         for part in range(5):
             outcomes = asyncio.run(share_out(port, 8, enumerate(conversations(requests // 5, part)), ask))
             [[memory, kv]] = asyncio.run(share_out(port, 1, [None], gauges))

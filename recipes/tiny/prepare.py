@@ -14,7 +14,7 @@ from redraft.files import write_json, write_text
 from redraft.models.families import family_of
 from redraft.models.loader import published_shapes
 from redraft.models.tokenizer import byte_level_splitter
-from redraft.models.weights import RandomWeights
+from redraft.models.weights import RandomWeights, read_all
 
 CONTROL = ["<|endoftext|>", "<|mask|>", "<|user|>", "<|assistant|>"]
 # The space makes a question's first name the same token as its later mentions.
@@ -52,13 +52,17 @@ def write_problems(path, split, count, seed=0):
     rows = [
         {"prompt": each.question, "response": each.solution} for each in islice(problems(split, seed), count)
     ]
+    return write_rows(path, rows)
+
+
+def write_rows(path, rows):
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     return rows
 
 
-def write_tokenizer(folder, texts):
+def write_tokenizer(folder, texts, split=SPLIT):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = byte_level_splitter(SPLIT)
+    backend.pre_tokenizer = byte_level_splitter(split)
     backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=CONFIG["vocab_size"],
@@ -75,10 +79,7 @@ def write_tokenizer(folder, texts):
 def write_weights(folder, config=CONFIG):
     family = family_of(config)
     weights = RandomWeights(published_shapes(family.configure(config), family.names), torch.float16)
-    tensors = {name: torch.empty(shape, dtype=weights.dtype) for name, shape in weights.shapes.items()}
-    for name, tensor in tensors.items():
-        weights.read_into(tensor, name)
-    save_file(tensors, folder / "model.safetensors")
+    save_file(read_all(weights), folder / "model.safetensors")
     write_json(folder / "config.json", config)
 
 

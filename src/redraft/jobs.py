@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from redraft.engine.options import Options
 from redraft.engine.request import Result
 from redraft.llm import LLM, Prompt
+from redraft.models.weights import shard_names
 from redraft.rows import Row
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Job:
         llm, options = self.llm, self.options
         settings = asdict(options) | {"decoder": str(options.decoder or llm.decoder)}
         folder = llm.checkpoint.folder.resolve()
-        weights = [(path.name, path.stat().st_mtime_ns) for path in sorted(folder.glob("model*.safetensors"))]
+        weights = [(name, (folder / name).stat().st_mtime_ns) for name in shard_names(folder)]
         model = [folder, weights, llm.checkpoint.record, llm.config, llm.dtype, llm.quantize]
         return [model, settings, self.prompts, [row.fields for row in self.rows]]
 

@@ -35,4 +35,6 @@ def test_the_real_harness_scores_a_local_task(tmp_path):
     )  # fmt: skip
     assert finished.returncode == 0, finished.stderr
     [written] = tmp_path.glob("out/*/results_*.json")
-    assert json.loads(written.read_text())["results"]["words"]["exact_match,last"] == 0.75
+    record = json.loads(written.read_text())
+    assert record["results"]["words"]["exact_match,last"] == 0.75
+    assert "<|assistant|>" in record["chat_template"]

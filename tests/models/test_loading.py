@@ -1,10 +1,12 @@
 import json
 import re
+import shutil
 from math import prod
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from redraft import LLM, RedraftError
@@ -180,6 +182,26 @@ def test_a_model_too_big_for_memory_is_refused(monkeypatch):
     monkeypatch.setattr("redraft.engine.loading.usable_memory", lambda device: 10**10)
     with pytest.raises(RedraftError, match=r"needs 16\.0 GB.*try quantize=int8"):
         LLM("random:llada-8b")
+
+
+def test_the_hub_is_asked_for_the_shards_that_the_index_names_and_no_code(monkeypatch, tmp_path):
+    hub, cache = edited_copy("sdar", tmp_path / "hub"), tmp_path / "cache"
+    (hub / "model.safetensors").rename(hub / "weights-1.safetensors")
+    (hub / "model.safetensors.index.json").write_text('{"weight_map": {"any": "weights-1.safetensors"}}')
+    for unwanted in ("model-fp32.safetensors", "modeling.py"):
+        (hub / unwanted).touch()
+    cache.mkdir()
+
+    def download(repository, allow_patterns, tqdm_class):
+        for name in filter_repo_objects([path.name for path in hub.iterdir()], allow_patterns=allow_patterns):
+            shutil.copy(hub / name, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_logits("someone/model", "sdar")
+    assert [path.name for path in cache.iterdir() if path.suffix in (".py", ".safetensors")] == [
+        "weights-1.safetensors"
+    ]
 
 
 def test_an_unreachable_hub_is_one_clear_error(monkeypatch):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,6 +26,15 @@ def test_control_tokens_typed_in_a_message_stay_text(family):
     assert [each for each in ids if each in control] == [each for each in plain if each in control]
     assert typed in tokenizer.decode(ids)
     assert not control.keys() & set(tokenizer.encode_reply(typed))
+
+
+def test_raw_text_that_begins_with_bos_gets_no_second_one():
+    backend = tokenizers.Tokenizer.from_str(TINY.backend.to_str())
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|user|> $A", special_tokens=[("<|user|>", 2)]
+    )
+    tokenizer = Tokenizer(backend, {"bos_token": "<|user|>"})
+    assert tokenizer.encode("<|user|>a") == tokenizer.encode("a") == [2, *TINY.encode("a")]
 
 
 def test_dreams_tokenizer_is_rebuilt_from_its_vocabulary_and_merges(tmp_path):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from redraft.server import protocol
 from support import DECODERS, GOLDEN, golden_llm
 
 QUESTION = "Mia has 14 apples. She buys 9 more. Then she gives 5 to Tom. How many apples does she have now?"
@@ -12,6 +13,24 @@ ENDLESS = {"ignore_eos": True}
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (openai.types.chat.completion_create_params.CompletionCreateParamsStreaming, protocol.ChatBody),
+        (openai.types.completion_create_params.CompletionCreateParamsStreaming, protocol.CompletionBody),
+        (openai.types.chat.ChatCompletionAssistantMessageParam, protocol.Message),
+        (openai.types.chat.ChatCompletionContentPartTextParam, protocol.TextPart),
+        (openai.types.chat.ChatCompletionStreamOptionsParam, protocol.StreamOptions),
+    ],
+)
+def test_every_field_of_openais_client_is_honoured_ignored_or_refused_by_name(theirs, ours):
+    assert theirs.__annotations__.keys() <= {
+        *ours.model_fields,
+        *protocol.UNSUPPORTED,
+        *protocol.WITHOUT_EFFECT,
+    }
 
 
 def test_chat(serve):

@@ -61,4 +61,5 @@ def test_a_killed_run_can_be_served_and_resumes_to_the_same_weights(settings, tm
     list(Trainer(load_recipe(**settings(output="whole", steps=40))).run())
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
     curves = EventAccumulator(str(tmp_path / "out" / "tensorboard")).Reload()
-    assert curves.Scalars("loss")[-1].step == 40
+    steps = [point.step for point in curves.Scalars("loss")]
+    assert steps[-1] == 40 and steps == sorted(set(steps))

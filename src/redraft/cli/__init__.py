@@ -1,5 +1,6 @@
 """The `redraft` command. Each command imports what it needs when it runs, so `--help` needs no torch."""
 
+import errno
 import io
 import logging
 import os
@@ -11,6 +12,8 @@ import typer
 from redraft.cli import bench, chat, check, convert, distill, evaluate, generate, serve, train, tune
 from redraft.cli.flags import expand_groups
 from redraft.errors import RedraftError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 app = typer.Typer(
     help="Run, train and evaluate diffusion language models, with decoding that can take a token back.",
@@ -37,7 +40,8 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        _fail(f"{cause}; make room, and the same command carries on" if error.errno in NO_ROOM else cause)
     except RedraftError as error:
         _fail(str(error))
     except typer.TyperException as error:

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +18,7 @@ from redraft.cli.flags import (
     SamplingFlags,
 )
 from redraft.errors import needs_extra, require
-from redraft.files import check_output, write_json, write_text
+from redraft.files import check_output, replacing, write_json
 from redraft.journal import Journal
 
 TASK_NAMES = "gsm8k, math, math500, minerva-algebra, asdiv, humaneval, mbpp, words or own"
@@ -79,10 +80,13 @@ def evaluate(
             journal, lambda decoder: bar.update(task, advance=1, description=decoder.name)
         )
     shown = results | {"runs": earlier + results["runs"]}
-    if report:
-        write_text(report, page(shown))
+    # Neither takes its place until both are whole, or the first would stand in a rerun's way.
+    with ExitStack() as drafts:
+        if report:
+            drafts.enter_context(replacing(report)).write_text(page(shown), encoding="utf-8")
+        if output:
+            write_json(output, results)
     if journal:
-        write_json(journal.output, results)
         journal.discard()
     print_table(HEADINGS, table(shown), words=2)
     print(f"{len(questions[1])} questions. {results['counting']}")

@@ -43,7 +43,7 @@ def tune(
         run_code=run_code,
     )
     rows = exam.rows()[:limit]
-    items = exam.questions()[1] if any(row.is_answered() for row in rows) else None
+    items = exam.questions(rows)[1] if any(row.is_answered() for row in rows) else None
     print(
         f"Loss is in points of {'accuracy against' if items else 'agreement with'} {CAREFUL}.",
         file=sys.stderr,

@@ -59,6 +59,10 @@ class RedraftLM(LM):
     def tokenizer_name(self) -> str:
         return self.llm.checkpoint.name
 
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """For the harness's record of the run."""
+        return self.llm.tokenizer.template
+
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:

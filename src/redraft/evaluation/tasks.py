@@ -102,12 +102,13 @@ class Exam:
         style = style if self.shots is None else style._replace(shots=self.shots)
         return style._replace(stops=style.stops + style.raw_stops * self.raw)
 
-    def questions(self) -> tuple[list[Row], list[Item]]:
+    def questions(self, rows: list[Row] | None = None) -> tuple[list[Row], list[Item]]:
         """Rows whose prompts are ready to send, and the items that grade them.
 
-        With no other source of worked examples, the first rows serve, and are then not scored.
+        `rows` saves reading them again. With no other source of worked examples, the first rows serve, and
+        are then not scored.
         """
-        task, style, rows = TASKS[self.task], self.wording, self.rows()
+        task, style, rows = TASKS[self.task], self.wording, rows or self.rows()
         source = self.shots_data or (None if self.data else task.hub_shots)
         examples = (self._read(source) if source and style.shots else rows)[: style.shots]
         rows = rows[0 if source else style.shots :][: self.limit]

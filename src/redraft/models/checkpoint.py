@@ -10,6 +10,7 @@ from redraft.files import read_json
 from redraft.models.config import Attention, Grid, ModelConfig
 from redraft.models.families import LLADA2, Family, Json, family_of
 from redraft.models.tokenizer import Tokenizer
+from redraft.models.weights import INDEX_FILE, shard_names
 
 ASSETS = Path(__file__).parent.parent / "assets"
 EMBEDDED = ("tiny", "tiny-base")
@@ -103,11 +104,11 @@ def _download(repository: str, more_files: tuple[str, ...]) -> Path:
             ) from None
 
     # An unsupported model is refused before its weights are fetched.
-    raw = read_json(fetch("config.json") / "config.json")
+    folder = fetch("config.json", INDEX_FILE)
+    require((folder / "config.json").exists(), f"{repository} has no config.json; name a checkpoint's hub id")
+    raw = read_json(folder / "config.json")
     family_of(raw).configure(raw)
-    return fetch(
-        *DESCRIPTION_FILES, *more_files, RECORD_FILE, "model*.safetensors", "model.safetensors.index.json"
-    )
+    return fetch(*DESCRIPTION_FILES, *more_files, RECORD_FILE, INDEX_FILE, *shard_names(folder))
 
 
 def _short_name(model: str | Path, folder: Path) -> str:

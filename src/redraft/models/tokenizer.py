@@ -93,8 +93,9 @@ class Tokenizer:
         return next((index for index in ids if index is not None), None)
 
     def encode(self, text: str) -> list[int]:
-        """Raw text: control tokens in it are the caller's own markup."""
-        return self._encode(text, add_special_tokens=True)
+        """Raw text: control tokens in it are the caller's own markup, a leading BOS included."""
+        opening = self.named_tokens.get("bos_token")
+        return self._encode(text, add_special_tokens=not (opening and text.startswith(opening)))
 
     def encode_reply(self, text: str) -> list[int]:
         return self._encode(self._special.sub(BREAK, text))

@@ -13,6 +13,7 @@ from torch import Tensor
 from redraft.errors import RedraftError, require
 from redraft.files import read_json
 
+INDEX_FILE = "model.safetensors.index.json"
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
 
@@ -26,11 +27,10 @@ class Weights(Protocol):
 class StoredWeights:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
         self.shapes: Mapping[str, tuple[int, ...]] = {}
-        self._files: dict[str, safe_open] = {}
+        self._files: dict[str, tuple[Path, safe_open]] = {}
         sizes: Counter[torch.dtype] = Counter()
-        for shard in sorted(set(index.values())) or ["model.safetensors"]:
+        for shard in shard_names(folder):
             file = _open(folder / shard)
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 tensor = file.get_slice(name)
@@ -38,7 +38,7 @@ class StoredWeights:
                     tensor.get_dtype() in STORED_DTYPES,
                     f"{name} is stored as {tensor.get_dtype()}; use an unquantised checkpoint",
                 )
-                self.shapes[name], self._files[name] = tuple(tensor.get_shape()), file
+                self.shapes[name], self._files[name] = tuple(tensor.get_shape()), (folder / shard, file)
                 sizes[STORED_DTYPES[tensor.get_dtype()]] += torch.Size(self.shapes[name]).numel()
         self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
 
@@ -47,8 +47,9 @@ class StoredWeights:
         return StoredWeights, (self.folder,)
 
     def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
-        file = self._files[name]
-        target.copy_(file.get_slice(name)[part] if part else file.get_tensor(name))
+        path, file = self._files[name]
+        # Only through a mapping does safetensors read less than the whole tensor.
+        target.copy_(safe_open(path, "pt").get_slice(name)[part] if part else file.get_tensor(name))
 
 
 class RandomWeights:
@@ -66,6 +67,18 @@ class RandomWeights:
         else:
             generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode(), self.seed))
             target.uniform_(-0.035, 0.035, generator=generator)  # a deviation of 0.02
+
+
+def read_all(weights: Weights) -> dict[str, Tensor]:
+    tensors = {name: torch.empty(shape, dtype=weights.dtype) for name, shape in weights.shapes.items()}
+    for name, tensor in tensors.items():
+        weights.read_into(tensor, name)
+    return tensors
+
+
+def shard_names(folder: Path) -> list[str]:
+    index = read_json(folder / INDEX_FILE).get("weight_map", {})
+    return sorted(set(index.values())) or ["model.safetensors"]
 
 
 def _open(path: Path) -> safe_open:

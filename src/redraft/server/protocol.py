@@ -27,10 +27,17 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "store": (False,),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    "audio": (),
+    "moderation": (),
+    "web_search_options": (),
+    "refusal": (),
 }
 WITHOUT_EFFECT = {
     "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls",
-    "name", "annotations", "include_obfuscation",
+    "name", "annotations", "include_obfuscation", "prediction", "prompt_cache_options",
+    "prompt_cache_retention", "prompt_cache_breakpoint",
 }  # fmt: skip
 
 

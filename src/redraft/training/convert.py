@@ -9,7 +9,7 @@ from redraft.errors import require
 from redraft.files import new_folder, read_json, write_json
 from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, open_checkpoint
 from redraft.models.tokenizer import MASK_NAMES
-from redraft.models.weights import StoredWeights
+from redraft.models.weights import StoredWeights, read_all
 from redraft.training.output import copy_description, save_weights
 
 MASK = MASK_NAMES[0]
@@ -31,9 +31,7 @@ def convert(model: str, output: Path, block_size: int = 32) -> None:
         mask_id, known = _add_mask(folder), source.config.vocab_size
         vocab_size = known if mask_id < known else (mask_id // VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE
 
-        tensors = {name: torch.empty(shape, dtype=weights.dtype) for name, shape in weights.shapes.items()}
-        for name, tensor in tensors.items():
-            weights.read_into(tensor, name)
+        tensors = read_all(weights)
         for name in tensors.keys() & {
             f"{source.family.names[part][0]}.weight" for part in ("embedding", "head")
         }:

@@ -1,8 +1,10 @@
 """A run's curves, for TensorBoard."""
 
+import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from redraft.training.output import CURVES_FOLDER
 from redraft.training.trainer import Progress, Trainer
@@ -13,15 +15,24 @@ def recording(trainer: Trainer) -> Iterator[Progress]:
     if not find_spec("tensorboard"):
         yield from trainer.run()
         return
-    from torch.utils.tensorboard import SummaryWriter
+    # Not `SummaryWriter`, whose thread meets a full disk with a traceback.
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
-    # A resumed run replaces whatever was drawn after its last save.
-    with SummaryWriter(
-        str(Path(trainer.recipe.output) / CURVES_FOLDER), purge_step=trainer.step + 1
-    ) as writer:
+    folder = Path(trainer.recipe.output) / CURVES_FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"events.out.tfevents.{time.time():.6f}").open("wb") as file:
+
+        def record(**fields: Any) -> None:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+            file.flush()
+
+        record(file_version="brain.Event:2")
+        # A resumed run replaces whatever was drawn after its last save.
+        record(step=trainer.step + 1, session_log={"status": "START"})
         for progress in trainer.run():
-            writer.add_scalar("loss", progress.loss, progress.step)
-            writer.add_scalar("learning_rate", trainer.optimizer.rate(progress.step - 1), progress.step)
-            for name, value in progress.validation.items():
-                writer.add_scalar(f"validation/{name}", value, progress.step)
+            values = {"loss": progress.loss, "learning_rate": trainer.optimizer.rate(progress.step - 1)}
+            values |= {f"validation/{name}": value for name, value in progress.validation.items()}
+            points = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+            record(step=progress.step, summary={"value": points})
             yield progress

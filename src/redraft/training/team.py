@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from redraft.devices import pick_device
-from redraft.errors import RedraftError, needs_extra
+from redraft.errors import RedraftError, needs_extra, one_line
 
 PATIENCE = timedelta(hours=2)  # the others wait while the first saves and validates
 
@@ -25,7 +25,10 @@ class Team:
             with needs_extra("train"):
                 from accelerate import PartialState
 
-            state = PartialState(cpu=self.device.type == "cpu", timeout=PATIENCE)
+            try:
+                state = PartialState(cpu=self.device.type == "cpu", timeout=PATIENCE)
+            except NotImplementedError as error:  # GeForce cards need settings, which its message names
+                raise RedraftError(one_line(error)) from None
             self.rank = state.process_index
             self.device = self.device if self.device.type == "cpu" else state.device
             self.mesh = init_device_mesh(self.device.type, (self.size,))

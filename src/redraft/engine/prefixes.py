@@ -1,19 +1,17 @@
 """Finds keys and values that some request has already computed. Only block-causal ones are exact."""
 
-from dataclasses import dataclass
-
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.engine.request import Request
 from redraft.grid import BlockGrid
 
 
-@dataclass(frozen=True, eq=False)
 class Prefix:
     """Finished blocks from the start of a text, and the slots that hold their keys and values."""
 
-    tokens: Ints
-    grid: BlockGrid
-    slots: range
+    def __init__(self, tokens: Ints, grid: BlockGrid, slots: range) -> None:
+        self.tokens, self.grid, self.slots = tokens, grid, slots
+        # Most prefixes differ in their first block, which is far quicker to find this way.
+        self.opening = grid.size, tokens[: grid.end(0)].tobytes()
 
     @classmethod
     def of(cls, request: Request) -> "Prefix":
@@ -22,14 +20,11 @@ class Prefix:
         length = canvas.grid.start(min(canvas.final, canvas.unchanged))
         return cls(canvas.tokens[:length], canvas.grid, request.slots[:length])
 
-    def shared_with(self, other: "Prefix | Canvas", limit: int) -> int:
-        """The length of the whole blocks, within `limit`, that both start with."""
-        if self.grid.size != other.grid.size or self.grid.end(0) != other.grid.end(0):
+    def shared_with(self, other: "Prefix") -> int:
+        """The length of the whole blocks that both start with."""
+        if self.opening != other.opening or self.grid.end(0) != other.grid.end(0):
             return 0
-        length = min(len(self.tokens), limit)
-        first = min(self.grid.size, length)
-        if self.tokens[:first].tobytes() != other.tokens[:first].tobytes():
-            return 0  # the usual case, and far quicker to find this way
+        length = min(len(self.tokens), len(other.tokens))
         differing = (self.tokens[:length] != other.tokens[:length]).nonzero()[0]
         return self.grid.start(int(differing[0]) if len(differing) else length)
 
@@ -45,9 +40,7 @@ class PrefixCache:
         if not 0 < len(prefix.tokens) <= self.max_tokens:
             return
         # Each turn of a chat covers the one before.
-        self.entries = [
-            old for old in self.entries if old.shared_with(prefix, len(prefix.tokens)) < len(old.tokens)
-        ]
+        self.entries = [old for old in self.entries if old.shared_with(prefix) < len(old.tokens)]
         self.entries.append(prefix)
         while (
             len(self.entries) > self.max_entries or sum(len(e.tokens) for e in self.entries) > self.max_tokens
@@ -60,7 +53,8 @@ class PrefixCache:
     def longest_match(self, canvas: Canvas, running: list[Request]) -> range:
         """The slots to copy to the start of this canvas's own."""
         candidates = self.entries + [Prefix.of(request) for request in running if request.forwards]
-        lengths = [candidate.shared_with(canvas, canvas.prompt_length) for candidate in candidates]
+        prompt = Prefix(canvas.tokens[: canvas.prompt_length], canvas.grid, range(0))
+        lengths = [candidate.shared_with(prompt) for candidate in candidates]
         if not any(lengths):
             return range(0)
         best = lengths.index(max(lengths))

@@ -1,8 +1,12 @@
+import runpy
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from redraft.decoding import parse_decoder
+from redraft.evaluation.items import own
+from redraft.rows import Row
 from redraft.training.recipe import load_recipe
 
 RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*/*.toml"))
@@ -12,3 +16,11 @@ RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*/*.toml"))
 def test_every_shipped_recipe_is_valid(path):
     recipe = load_recipe(path, output="out")
     assert recipe.model and parse_decoder(recipe.decoder or "spd")
+
+
+def test_the_second_tasks_tests_pass_the_reference_and_fail_a_wrong_function():
+    task = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / "beyond" / "functions.py"))
+    for row in islice(task["functions"]("test"), 5):
+        item = own(Row(task["with_tests"](row), "a row"))
+        assert item.answered_by(row["response"])
+        assert not item.answered_by("def process(numbers):\n    return numbers")

@@ -140,6 +140,17 @@ def test_each_loss_against_a_value_worked_out_by_hand(knows_only_odds):
     assert value == pytest.approx((hit + (with_hit - 1) * miss) / with_hit + miss + 2 * entropy)
 
 
+def test_focus_weighs_a_position_by_the_chance_of_reaching_it_in_its_window(knows_only_odds):
+    """The reply is tokens 16 to 39 in windows of 16, so only the fifth is easy."""
+    source, model = knows_only_odds
+    settings = {"focus": 0.3, "windows": [2], "eos_tokens": 0}
+    expected = 0
+    for odds in ([286] * 4 + [2] + [286] * 11, [286] * 16):
+        expected += sum(math.log(own) * math.prod(odds[:at]) ** -0.3 for at, own in enumerate(odds)) / 32
+    examples = 2 * all_noised(source, 16, 40, **settings)
+    assert loss.loss(model, examples, recipe(**settings)).item() == pytest.approx(2 * expected)
+
+
 def test_dparallel_masks_one_block_twice_over_and_all_that_follows():
     source, _ = trainable("llada")
     first, second = all_noised(source, 11, 51, seed=1, objective="dparallel")

@@ -67,6 +67,11 @@ def test_the_objective_decides_the_default_decoder(objective, decoder, recipe, t
     assert LLM(tmp_path / "out").decoder.name == decoder
 
 
+def test_training_over_windows_makes_redraft_the_default(recipe, tmp_path):
+    list(Trainer(recipe(windows=[1, 2], focus=0.3, steps=1)).run())
+    assert LLM(tmp_path / "out").decoder.name == "redraft"
+
+
 @pytest.mark.parametrize("family", ["llada", "llada2_moe"])
 @pytest.mark.parametrize("objective", ["masked", "oput", "dparallel"])
 def test_neither_accumulation_nor_recomputation_changes_the_gradient(family, objective, recipe, monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 
 from redraft.errors import RedraftError, require
 from redraft.models.config import ModelConfig, MoEConfig, RopeStretch
+from redraft.settings import check_range, check_types
 
 Json = dict[str, Any]
 # Our module -> the published modules whose rows it stacks. "{}" is the layer, then the expert.
@@ -178,9 +179,16 @@ class Family:
         if raw.get("block_size"):
             traits["block_size"] = raw["block_size"]
         try:
-            return replace(self.shape(raw), **traits)
+            config = replace(self.shape(raw), **traits)
+            check_types(config)
+            check_range(config, "vocab_size hidden_size layers heads kv_heads head_dim context", 1)
+            if config.moe:
+                check_types(config.moe)
         except KeyError as key:
             raise RedraftError(f"config.json lacks {key}; restore the published file") from None
+        except (TypeError, ZeroDivisionError, RedraftError) as error:
+            raise RedraftError(f"config.json cannot be used: {error}") from None
+        return config
 
 
 def _off(keys: str) -> Json:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,12 +33,27 @@ def loss(model: Transformer, examples: Sequence[Noised], recipe: Recipe) -> Tens
     columns = torch.cat(
         [*(recompute(by_row, *rows, use_reentrant=False) for rows in earlier), by_row(*last)], 1
     )
-    total = (columns[0] * batch.weights).sum()
+    weights = batch.weights
+    if recipe.focus:
+        weights = weights * _chance_of_reaching(columns[0].detach(), examples) ** recipe.focus
+    total = (columns[0] * weights).sum()
     if forces_certainty:
         counts = [int((example.weights > 0).sum()) for example in examples]
         for _, entropy, correct in columns[:, : sum(counts)].split(counts, dim=1):
             total = total + recipe.entropy_weight * (entropy * correct).sum() / correct.sum().clamp(min=1)
     return total
+
+
+def _chance_of_reaching(losses: Tensor, examples: Sequence[Noised]) -> Tensor:
+    """The probability of all that comes before each position in its window.
+
+    A draft is rolled back from its first doubtful token on, so little is gained by predicting past one.
+    """
+    ends = [example.windows.end(np.flatnonzero(example.weights)) for example in examples]
+    depths = np.concatenate([np.arange(len(own)) - np.searchsorted(own, own) for own in ends])
+    openings = np.arange(len(losses)) - np.pad(depths, (0, len(losses) - len(depths)))
+    before = losses.double().cumsum(0) - losses
+    return (before[torch.from_numpy(openings)] - before).exp().float()
 
 
 def logits_of(model: Transformer, hidden: Tensor) -> Tensor:

@@ -60,6 +60,7 @@ class Recipe:
     suffix_gaps: float = 0.0
     rehearse: float | None = None
     rollout: Literal["argmax", "sample"] = "argmax"
+    focus: float = 0.0
     entropy_weight: float = 2.0
     entropy_temperature: float = 0.5
     # Optimisation
@@ -89,7 +90,7 @@ class Recipe:
         check_range(self, "steps batch_size micro_batch_size max_length save_every block_size", 1)
         check_range(self, "validation_count", 1)
         check_range(self, "learning_rate eos_tokens canvas epochs weight_decay warmup clip seed", 0)
-        check_range(self, "lora_rank entropy_weight", 0)
+        check_range(self, "lora_rank focus entropy_weight", 0)
         check_range(self, "entropy_temperature", 0.01)
         check_range(self, "suffix_share suffix_gaps rehearse decay", 0, 1)
         require(self.rehearse is None or self.objective == "masked", "rehearse is for the masked objective")

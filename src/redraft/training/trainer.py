@@ -49,7 +49,7 @@ class Trainer:
         self.source, weights = self.open_source()
         self.stored_dtype = weights.dtype
         best = LEARNT_DECODERS.get(recipe.objective, self.source.family.safe_decoder)
-        self.decoder = str(parse_decoder(recipe.decoder or best))
+        self.decoder = str(parse_decoder(recipe.decoder or ("redraft" if max(recipe.windows) > 1 else best)))
         self.examples = read_examples(recipe.data, recipe, self.source)
         self.held_out = []
         if recipe.validation_data:

@@ -14,25 +14,28 @@ RUN = Path("runs/papers")
 RESULTS = RUN / "results"
 CURVE = "threshold:threshold=0.95/0.9/0.8/0.7/0.5/0"
 THREE = "threshold=0.95/0.5/0"
+OPUT = f"--model {RUN}/oput"
 FULL = f"--model {RUN}/bidirectional --dtype bfloat16"
 # name -> (flags, decoders)
 EVALUATIONS = {
     "base": ("--model tiny-base", [CURVE, f"spd:{THREE}", "hierarchical:threshold=0.95/0.8/0.5"]),
-    "dmax": ("--model tiny", ["spd:threshold=0.95/0.8/0.5/0"]),
+    "dmax": (OPUT, ["spd:threshold=0.95/0.8/0.5/0"]),
     "dmax-parts": (
-        "--model tiny",
+        OPUT,
         [
             *(f"spd:{THREE},{off}" for off in ("prefix=false,hybrid=false", "hybrid=false", "prefix=false")),
             "spd:accept=none",
             "spd:consistency=false",
         ],
     ),
-    "redraft": ("--model tiny", ["redraft:threshold=0.95/0.8/0.5/0", "redraft:threshold=0,window=3"]),
+    "redraft": (OPUT, ["redraft:threshold=0.95/0.8/0.5/0", "redraft:threshold=0,window=3"]),
+    "retrained": ("--model tiny", ["redraft:threshold=0.95/0.8/0.5/0", "spd"]),
     "uniform": (f"--model {RUN}/uniform", [f"spd:{THREE}"]),
     "masked": (f"--model {RUN}/masked", [CURVE, "spd"]),
     "dparallel": (f"--model {RUN}/dparallel", ["entropy:threshold=0.05/0.2/0.5/1"]),
     "autoregressive": (f"--model {RUN}/autoregressive", ["vanilla"]),
     "rdd": (FULL, ["factor", "rdd:rollbacks=0/1", "rdd:factor=4,recovery_factor=1"]),
+    "rdd-redraft": (FULL, ["redraft:threshold=0.5/0.4"]),
     "rdd-parts": (
         FULL,
         ["rdd:rollbacks=2", "rdd:random=true", "rdd:sensitivity=4"]

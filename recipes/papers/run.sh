@@ -7,8 +7,8 @@ run=runs/papers
 [ -e $run/untrained/config.json ] || python recipes/papers/prepare.py
 [ -e $run/distilled.jsonl ] ||
     redraft distill --model tiny-base --prompts $run/prompts.jsonl --output $run/distilled.jsonl --max-tokens 320
-# tiny is DMax itself. These two are trained as it was, but for the objective.
-for objective in uniform masked; do
+# The first is DMax. The others differ from it only in their objective.
+for objective in oput uniform masked; do
     redraft train --recipe recipes/tiny/4-oput.toml --model tiny-base --data $run/distilled.jsonl \
         --objective $objective --output $run/$objective
 done

@@ -19,6 +19,7 @@ DMAX = {
     "Uniform": ("uniform", "spd"),
     "DMax": ("dmax", "spd"),
     "DMax with redraft": ("redraft", "redraft"),
+    "Retrained for redraft": ("retrained", "redraft"),
     "Self-distillation alone": ("masked", "threshold:threshold=0.95"),
     "Autoregressive": ("autoregressive", "vanilla"),
 }
@@ -43,6 +44,8 @@ RDD = {
     "RDD's rule, no rollback": ("rdd", "rdd:rollbacks=0"),
     "RDD": ("rdd", "rdd"),
     "RDD*": ("rdd", "rdd:factor=4,recovery_factor=1"),
+    "redraft": ("rdd-redraft", "redraft"),
+    "redraft at 0.4": ("rdd-redraft", "redraft:threshold=0.4"),
 }
 
 

@@ -11,6 +11,7 @@ redraft train --recipe recipes/tiny/3-base.toml
 [ -e $run/distilled.jsonl ] ||
     redraft distill --model $run/tiny-base --prompts $run/prompts.jsonl --output $run/distilled.jsonl --max-tokens 320
 redraft train --recipe recipes/tiny/4-oput.toml
+redraft train --recipe recipes/tiny/5-redraft.toml
 
 for model in tiny-base tiny; do
     mkdir -p src/redraft/assets/$model

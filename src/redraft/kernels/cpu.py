@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.devices import has_fast_bfloat16
-from redraft.kernels.quantization import GROUP, Mode, hadamard, quantize, row_slices, spread
+from redraft.kernels.quantization import GROUP, Mode, hadamard, quantize_rows, row_slices, spread
 
 Product = Callable[[Tensor], Tensor]
 
@@ -48,8 +48,7 @@ def _float16(weight: Tensor, bias: Tensor | None) -> Product:
 
 def _int8(weight: Tensor, bias: Tensor | None) -> Product:
     """Activations are quantised too, each row by its own scale, so that none depends on its batch."""
-    slices = [quantize(_spread(weight[rows].float()), "int8") for rows in row_slices(weight)]
-    codes, scales = (torch.cat([each[part] for each in slices]) for part in (0, 1))  # type: ignore[misc]
+    codes, scales, _ = quantize_rows(weight, "int8", _spread)
     packed = torch.ops.onednn.qlinear_prepack(codes, [32, codes.shape[1]])
     linear, no_offsets = torch.ops.onednn.qlinear_pointwise.default, _zeros(len(codes))
     # Without VNNI, pairs of products are summed in 16 bits, which only 7-bit activations cannot overflow.
@@ -69,7 +68,7 @@ def _int4(weight: Tensor, bias: Tensor | None) -> Product:
     slices = []
     for rows in row_slices(weight):
         part = weight[rows]
-        quantized = quantize(_spread(F.pad(part.float(), (0, 0, 0, -len(part) % 16))), "int4")
+        quantized = quantize_rows(F.pad(part, (0, 0, 0, -len(part) % 16)), "int4", _spread)
         assert quantized.offsets is not None
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(
             quantized.unpacked_codes().flatten(1).int(), 1

@@ -12,6 +12,7 @@ Mode = Literal["int8", "fp8", "int4"]
 
 GROUP = 64
 SLICE_ELEMENTS = 2**24
+CACHED_ELEMENTS = 2**19
 BITS: dict[Mode, float] = {"int8": 8, "fp8": 8, "int4": 4 + 32 / GROUP}
 
 
@@ -42,10 +43,17 @@ class Quantized(NamedTuple):
         return (self.unpacked_codes() * self.scales[..., None].float() + self.offsets[..., None]).flatten(-2)
 
 
-def row_slices(weight: Tensor) -> list[slice]:
+def row_slices(weight: Tensor, elements: int = SLICE_ELEMENTS) -> list[slice]:
     """Converting goes through float32, so a large matrix is taken a slice at a time."""
-    size = max(SLICE_ELEMENTS // weight.shape[1] // 64, 1) * 64
+    size = max(elements // weight.shape[1] // 64, 1) * 64
     return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def quantize_rows(weight: Tensor, mode: Mode, prepare: Callable[[Tensor], Tensor]) -> Quantized:
+    """`quantize(prepare(weight))`. A CPU is twice as fast on slices that stay in its cache."""
+    slices = row_slices(weight, CACHED_ELEMENTS if weight.is_cpu else SLICE_ELEMENTS)
+    parts = zip(*(quantize(prepare(weight[rows].float()), mode) for rows in slices), strict=True)
+    return Quantized(*(torch.cat(part) for part in parts if part[0] is not None))
 
 
 def quantize(weight: Tensor, mode: Mode) -> Quantized:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from redraft.kernels.quantization import Mode, Quantized, quantize, row_slices, spread
+from redraft.kernels.quantization import Mode, Quantized, quantize_rows, row_slices, spread
 from redraft.kernels.reference import by_expert
 from redraft.models.layers import ExpertLinear, Head, Linear
 
@@ -22,12 +22,9 @@ class QuantizedLinear(nn.Module):
         self.spreads, self.dtype = mode == "int4", dtype
         self.output_dtype = torch.float32 if isinstance(module, Head) else dtype
         self.bias = module.bias if isinstance(module, Linear) else None
-        rows = module.weight.flatten(0, -2)
-        slices = [quantize(self.prepare(rows[each].float()), mode) for each in row_slices(rows)]
-        columns = ([part for part in column if part is not None] for column in zip(*slices, strict=True))
-        self.quantized = Quantized(
-            *(torch.cat(c).unflatten(0, module.weight.shape[:-1]) for c in columns if c)
-        )
+        parts = quantize_rows(module.weight.flatten(0, -2), mode, self.prepare)
+        shape = module.weight.shape[:-1]
+        self.quantized = Quantized(*(part.unflatten(0, shape) for part in parts if part is not None))
 
     def prepare(self, x: Tensor) -> Tensor:
         return spread(x) if self.spreads else x

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from redraft.evaluation import items
@@ -74,3 +76,8 @@ def test_mathematics(given, right, same):
 def test_a_users_own_answers(answer, text):
     item = items.own(Row({"Question": "?", "Answer": answer}, "here"))
     assert item.answered_by(text) and not item.answered_by("Rome")
+
+
+def test_words_are_no_number_and_need_no_algebra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    assert not same_answer("I do not know", "0")

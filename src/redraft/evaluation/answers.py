@@ -61,6 +61,8 @@ def same_answer(given: str | None, right: str) -> bool:
     if re.fullmatch(NUMBER, right):
         if lone := LONE_NUMBER.match(plain.rpartition("=")[2]):
             return _value(lone[1]) == _value(right)
+        if not re.search(r"[\d\\]", plain):
+            return False  # mere words, which SymPy would take milliseconds to read as a product of symbols
     elif PROSE.fullmatch(right):
         words, wanted = _words(plain), _words(right)
         if numbers := _values(right):

@@ -1,4 +1,4 @@
-"""One word problem, answered by the base model with threshold decoding and by the OPUT model with SPD."""
+"""One word problem, answered by the base model with threshold decoding and by `tiny` with `redraft`."""
 
 from rich.console import Console
 from rich.table import Table

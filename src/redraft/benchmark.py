@@ -4,6 +4,7 @@ import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,12 +51,12 @@ def time_workload(llm: LLM, workload: Workload, **options: Any) -> dict[str, Any
     }
 
 
-def experts_touched(llm: LLM) -> float | None:
+def experts_touched(llm: LLM, positions: int = 32) -> float | None:
     """How many experts a layer reads for one block, on average. None for a dense model."""
-    return llm.engine.runner.apply(_experts_touched) if llm.config.moe else None
+    return llm.engine.runner.apply(partial(_experts_touched, length=positions)) if llm.config.moe else None
 
 
-def _experts_touched(runner: Runner, length: int = 32) -> float:
+def _experts_touched(runner: Runner, length: int) -> float:
     config, counts = runner.model.config, []
     ids = np.random.default_rng(0).integers(config.vocab_size, size=length).tolist()
     with ExitStack() as hooks:

@@ -126,7 +126,7 @@ def test_a_small_moe_goes_through_lora_and_eval(redraft):
 @pytest.mark.parametrize("labelled", [True, False])
 def test_tune_confirms_a_faster_setting_and_rejects_a_reckless_one(labelled, redraft, monkeypatch):
     monkeypatch.setattr(tune, "ANY_MODEL", ["threshold:threshold=0"])
-    monkeypatch.setattr(tune, "REVISING", {"spd": ["spd"]})
+    monkeypatch.setattr(tune, "REVISING", {"redraft": ["spd"]})
     word_problems(24, labelled)
     outcome = redraft(
         "tune", "--data", "rows.jsonl", "--by", "forwards", "--max-loss", 9, "--max-tokens", 256

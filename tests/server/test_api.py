@@ -145,7 +145,9 @@ def test_an_emoji_split_across_blocks_is_streamed_whole(serve, monkeypatch):
     monkeypatch.setattr(server.llm.engine.runner, "run", scripted)
     chunks = [
         chunk.choices[0].text
-        for chunk in server.client.completions.create(model="served", prompt=[9], stream=True)
+        for chunk in server.client.completions.create(
+            model="served", prompt=[9], stream=True, extra_body={"decoder": "spd"}
+        )
     ]
     assert "".join(chunks) == text and len(chunks) == 3
 

@@ -55,7 +55,7 @@ def test_two_decoders_side_by_side(page, serve):
         expect(pane.locator(".figures")).to_contain_text("tokens/s")
 
     scrub(page, 1)
-    assert page.locator(".canvas").first.locator("span").count() <= 32
+    assert page.locator(".canvas").first.locator("span").count() <= 2 * 32  # the window of `redraft`
     assert all(url.startswith(server.url) for url in page.urls)
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -26,6 +26,7 @@ def pairs(data, *columns):
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.jsonl", json.dumps(ROWS).encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", CSV.replace("n,a", "n, a").replace('",0', '", 0').replace("?,", "?, ").encode()),
         ("a.csv", b"sep=,\n" + CSV.encode()),
         (
             "a.csv",
@@ -40,6 +41,11 @@ def pairs(data, *columns):
 def test_each_format_gives_the_same_rows(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     assert pairs(tmp_path / name) == PAIRS
+
+
+def test_a_cells_indent_is_kept(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,response\ndef f():,    return 1\n")
+    assert pairs(tmp_path / "a.csv") == [("def f():", "    return 1")]
 
 
 def test_a_missing_file_in_a_local_folder_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):

@@ -77,7 +77,10 @@ def _table(path: Path) -> Located:
     header_line = text.lstrip().partition("\n")[0]
     separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=header_line.count)
     csv.field_size_limit(2**31 - 1)
-    reader, header = csv.reader(io.StringIO(text), delimiter=separator, strict=True), list[str]()
+    # Unless the header is spaced out too, a leading space is the user's text, such as an indent.
+    spaced = f"{separator} " in header_line
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
+    header: list[str] = []
     try:
         for cells in filter(lambda cells: "".join(cells).strip(), reader):
             where = f"{path}, line {reader.line_num}"

@@ -69,6 +69,9 @@ def test_sharded(tmp_path):
     (folder / "model-00001.safetensors").unlink()
     with pytest.raises(RedraftError, match=r"model-00001\.safetensors is missing"):
         LLM(folder)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": ["a"]}')
+    with pytest.raises(RedraftError, match="does not map tensors to files"):
+        LLM(folder)
 
 
 @pytest.mark.parametrize(

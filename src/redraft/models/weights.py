@@ -78,6 +78,10 @@ def read_all(weights: Weights) -> dict[str, Tensor]:
 
 def shard_names(folder: Path) -> list[str]:
     index = read_json(folder / INDEX_FILE).get("weight_map", {})
+    require(
+        isinstance(index, dict) and all(isinstance(name, str) for name in index.values()),
+        f"{folder / INDEX_FILE} does not map tensors to files; download it again",
+    )
     return sorted(set(index.values())) or ["model.safetensors"]
 
 

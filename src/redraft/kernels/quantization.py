@@ -51,9 +51,13 @@ def row_slices(weight: Tensor, elements: int = SLICE_ELEMENTS) -> list[slice]:
 
 def quantize_rows(weight: Tensor, mode: Mode, prepare: Callable[[Tensor], Tensor]) -> Quantized:
     """`quantize(prepare(weight))`. A CPU is twice as fast on slices that stay in its cache."""
-    slices = row_slices(weight, CACHED_ELEMENTS if weight.is_cpu else SLICE_ELEMENTS)
-    parts = zip(*(quantize(prepare(weight[rows].float()), mode) for rows in slices), strict=True)
-    return Quantized(*(torch.cat(part) for part in parts if part[0] is not None))
+    wholes: list[Tensor] = []  # filled in place, since slices kept for joining would fragment the heap
+    for rows in row_slices(weight, CACHED_ELEMENTS if weight.is_cpu else SLICE_ELEMENTS):
+        parts = [part for part in quantize(prepare(weight[rows].float()), mode) if part is not None]
+        wholes = wholes or [part.new_empty(len(weight), *part.shape[1:]) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[rows] = part
+    return Quantized(*wholes)
 
 
 def quantize(weight: Tensor, mode: Mode) -> Quantized:

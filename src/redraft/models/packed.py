@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from redraft.devices import return_freed_memory
 from redraft.kernels import cpu, reference
 from redraft.kernels.quantization import Mode
 from redraft.models.layers import ExpertLinear, Head, Linear
@@ -23,6 +24,9 @@ def pack_for_cpu(module: Linear | ExpertLinear, mode: Mode | None) -> nn.Module:
     if isinstance(module, Linear):
         products = [cpu.pack(module.weight, module.bias, mode, float32_output=isinstance(module, Head))]
     else:
-        products = [cpu.pack(weight, None, mode) for weight in module.weight]
+        products = []
+        for experts in module.weight.split(16):
+            products += [cpu.pack(weight, None, mode) for weight in experts]
+            return_freed_memory()  # packed experts pin the holes that converting them leaves in the heap
     packed = [product for product in products if product]
     return Packed(packed) if packed else module

@@ -7,6 +7,7 @@ import resource
 import sys
 
 import torch
+import torch.distributed as dist
 
 from redraft import __version__
 from redraft.errors import RedraftError, require
@@ -37,6 +38,12 @@ def usable_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def least_over_ranks(value: int, device: torch.device) -> int:
+    values = torch.tensor(value, device=device)
+    dist.all_reduce(values, dist.ReduceOp.MIN)
+    return int(values)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -57,7 +57,11 @@ class LLM:
         self.engine = build_engine(self.checkpoint, weights, engine_settings)
         self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
         self.device, self.dtype = self.engine.runner.device, self.engine.dtype
-        self.tensor_parallel, self.machine = engine_settings.tensor_parallel, describe_machine(self.device)
+        self.tensor_parallel = engine_settings.tensor_parallel
+
+    @property
+    def machine(self) -> dict[str, str]:
+        return describe_machine(self.device)
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
         """One result for each prompt, in order. A bad prompt is refused before any is decoded."""

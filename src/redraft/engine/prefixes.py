@@ -11,7 +11,7 @@ class Prefix:
     def __init__(self, tokens: Ints, grid: BlockGrid, slots: range) -> None:
         self.tokens, self.grid, self.slots = tokens, grid, slots
         # Most prefixes differ in their first block, which is far quicker to find this way.
-        self.opening = grid.size, tokens[: grid.end(0)].tobytes()
+        self.opening = grid.size, grid.end(0), tokens[: grid.end(0)].tobytes()
 
     @classmethod
     def of(cls, request: Request) -> "Prefix":
@@ -22,7 +22,7 @@ class Prefix:
 
     def shared_with(self, other: "Prefix") -> int:
         """The length of the whole blocks that both start with."""
-        if self.opening != other.opening or self.grid.end(0) != other.grid.end(0):
+        if self.opening != other.opening:
             return 0
         length = min(len(self.tokens), len(other.tokens))
         differing = (self.tokens[:length] != other.tokens[:length]).nonzero()[0]

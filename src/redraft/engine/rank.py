@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from redraft.devices import least_over_ranks
 from redraft.engine.loading import Blueprint
 from redraft.engine.runner import Runner
 from redraft.errors import RedraftError, one_line
@@ -35,14 +36,9 @@ def load(blueprint: Blueprint, meeting: Path) -> Runner:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.ranks)
 
-    def least(value: int) -> int:
-        values = torch.tensor(value, device=device)
-        dist.all_reduce(values, dist.ReduceOp.MIN)
-        return int(values)
-
     # Each tries the fast path on its own shard. It pads steps, so all must take it or none.
-    runner = blueprint.load(least(blueprint.pool_size()))
-    if not least(type(runner) is not Runner):
+    runner = blueprint.load(least_over_ranks(blueprint.pool_size(), device))
+    if not least_over_ranks(type(runner) is not Runner, device):
         runner = Runner(runner.model, runner.pool)
     runner.sum_shards_with(_sum_over_ranks)
     return runner

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from redraft.devices import pick_device
+from redraft.devices import least_over_ranks, pick_device
 from redraft.errors import RedraftError, needs_extra, one_line
 
 PATIENCE = timedelta(hours=2)  # the others wait while the first saves and validates
@@ -52,10 +52,7 @@ class Team:
         return values
 
     def least(self, value: int) -> int:
-        values = torch.tensor(value, device=self.device)
-        if self.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MIN)
-        return int(values)
+        return least_over_ranks(value, self.device) if self.size > 1 else value
 
     def collect(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A whole copy on the leader's host. Every process must call this; the others get nothing."""

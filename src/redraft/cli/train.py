@@ -1,17 +1,11 @@
-import statistics
-import time
-from collections import deque
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from redraft.cli.flags import ROW_FORMATS, Device, PromptColumn, ResponseColumn
 from redraft.training.recipe import load_recipe
-
-if TYPE_CHECKING:
-    from redraft.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -50,37 +44,8 @@ def train(
 ) -> None:
     """Fine-tune a model. Under torchrun or accelerate launch, the processes share it with FSDP2."""
     settings = load_recipe(recipe, **asdict(flags))
+    from redraft.cli.progress import progress_bar
+    from redraft.training.launch import launch
     from redraft.training.trainer import Trainer
 
-    trainer = Trainer(settings)
-    if trainer.team.leads:
-        _run_and_report(trainer)
-    else:
-        deque(trainer.run(), maxlen=0)
-    trainer.team.disband()
-
-
-def _run_and_report(trainer: "Trainer") -> None:
-    from redraft.cli.progress import progress_bar
-    from redraft.training.curves import recording
-
-    losses: deque[float] = deque(maxlen=100)
-    tokens, start = 0, time.perf_counter()
-    with progress_bar() as bar:
-        task = bar.add_task("", total=trainer.steps, completed=trainer.step)
-        for progress in recording(trainer):
-            losses.append(progress.loss)
-            tokens += progress.tokens
-            status = (
-                f"loss {statistics.fmean(losses):.4f}, {tokens / (time.perf_counter() - start):,.0f} tokens/s"
-            )
-            bar.update(task, completed=progress.step, description=status)
-            if progress.saved:
-                scores = (
-                    f"{name.replace('_', ' ')} {value:.4g}" for name, value in progress.validation.items()
-                )
-                checked = f"; validation {', '.join(scores)}" if progress.validation else ""
-                bar.console.print(f"step {progress.step}: {status}{checked}", highlight=False, soft_wrap=True)
-    bar.console.print(
-        f"Wrote {trainer.recipe.output}, whose decoder is {trainer.decoder}", markup=False, soft_wrap=True
-    )
+    raise Exit(launch(Trainer, settings, progress_bar()))

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from redraft.training.output import CURVES_FOLDER
-from redraft.training.trainer import Progress, Trainer
+from redraft.training.loop import Progress, TrainingLoop
+from redraft.training.state import CURVES_FOLDER
 
 
-def recording(trainer: Trainer) -> Iterator[Progress]:
+def recording(trainer: TrainingLoop[Any]) -> Iterator[Progress]:
     """`trainer.run`, which writes curves on the way if TensorBoard is installed."""
     if not find_spec("tensorboard"):
         yield from trainer.run()
@@ -19,7 +18,7 @@ def recording(trainer: Trainer) -> Iterator[Progress]:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    folder = Path(trainer.recipe.output) / CURVES_FOLDER
+    folder = trainer.output / CURVES_FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"events.out.tfevents.{time.time():.6f}").open("wb") as file:
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from redraft.training.recipe import Recipe
+from redraft.training.settings import LoopSettings
 from redraft.training.team import Team, placed_like, whole
 
 
 class Optimizer:
     """Muon, if chosen, takes the layers' matrices, at a rate matched to AdamW's. Norms never decay."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], recipe: Recipe, steps: int) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], recipe: LoopSettings, steps: int) -> None:
         self.parameters, self.recipe, self.steps = parameters, recipe, steps
         muon = {
             name: each

@@ -1,4 +1,4 @@
-"""The settings of a training run."""
+"""The settings of a fine-tuning run, and reading them from a file and flags."""
 
 import tomllib
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any, Literal
 from redraft.errors import RedraftError, require
 from redraft.files import decode_text
 from redraft.settings import build, check_range, check_types
+from redraft.training.settings import LoopSettings
 
 # The papers' settings, where they differ by objective.
 DMAX = {"learning_rate": 2e-6, "mask_ratio": (0.75, 0.75), "eos_tokens": 32}
@@ -35,15 +36,17 @@ class Stage:
         require(min(self.block_sizes, default=0) > 0, "a stage needs block_sizes of at least 1")
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """docs/training.md explains each setting."""
+@dataclass(frozen=True, kw_only=True)
+class Recipe(LoopSettings):
+    """For fine-tuning a diffusion model. docs/training.md explains each setting."""
 
-    model: str
+    FREE_ON_RESUME = (
+        *LoopSettings.FREE_ON_RESUME, "epochs", "compile", "validation_data", "validation_count", "decoder",
+        "micro_batch_size", "gradient_checkpointing",
+    )  # fmt: skip
+
     data: str
-    output: str
     objective: Literal["masked", "mdlm", "oput", "uniform", "dparallel"]
-    learning_rate: float
     mask_ratio: tuple[float, ...]
     # Data
     prompt_column: str | None = None
@@ -66,33 +69,20 @@ class Recipe:
     # Optimisation
     lora_rank: int = 0
     epochs: float = 2.0
-    steps: int | None = None
-    batch_size: int = 8
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    weight_decay: float = 0.01
-    warmup: float = 0.03
-    decay: float = 1.0
-    clip: float = 1.0
-    seed: int = 0
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     # What does not change the weights
     decoder: str | None = None
     validation_data: str | None = None
     validation_count: int = 256
-    save_every: int = 500
-    device: str | None = None
     micro_batch_size: int | None = None
     gradient_checkpointing: bool | None = None
     compile: bool = False
 
     def __post_init__(self) -> None:
-        check_types(self)
-        check_range(self, "steps batch_size micro_batch_size max_length save_every block_size", 1)
-        check_range(self, "validation_count", 1)
-        check_range(self, "learning_rate eos_tokens canvas epochs weight_decay warmup clip seed", 0)
-        check_range(self, "lora_rank focus entropy_weight", 0)
+        super().__post_init__()
+        check_range(self, "micro_batch_size max_length block_size validation_count", 1)
+        check_range(self, "eos_tokens canvas epochs lora_rank focus entropy_weight", 0)
         check_range(self, "entropy_temperature", 0.01)
-        check_range(self, "suffix_share suffix_gaps rehearse decay", 0, 1)
+        check_range(self, "suffix_share suffix_gaps rehearse", 0, 1)
         require(self.rehearse is None or self.objective == "masked", "rehearse is for the masked objective")
         require(min(self.windows, default=0) > 0, "windows must list sizes of at least 1 block")
         require(self.revises or self.windows == (1,), "windows is for the oput and uniform objectives")

@@ -54,6 +54,9 @@ class Team:
     def least(self, value: int) -> int:
         return least_over_ranks(value, self.device) if self.size > 1 else value
 
+    def any(self, holds: bool) -> bool:
+        return not self.least(int(not holds))
+
     def collect(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A whole copy on the leader's host. Every process must call this; the others get nothing."""
         tensor = whole(tensor.detach())

@@ -1,0 +1,106 @@
+"""Runs a recipe from start to finish: the output's lock, progress, and stopping on a signal."""
+
+import signal
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from rich.progress import Progress as ProgressBar
+
+from redraft.errors import RedraftError
+from redraft.training.curves import recording
+from redraft.training.loop import Settings, TrainingLoop
+from redraft.training.team import Team
+
+# A log has no bar, so it gets a line as often as this, and one soon after the start.
+SECONDS_BETWEEN_LINES = 15
+FIRST_LINE_AFTER_STEPS = 5
+LOSSES_AVERAGED = 100
+
+
+def launch(
+    kind: Callable[[Settings, Team], TrainingLoop[Settings]], recipe: Settings, bar: ProgressBar
+) -> int:
+    """Returns the exit status. The output is locked before the trainer is built, so that may write in it."""
+
+    def say(line: str) -> None:
+        if team.leads:
+            bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    team = Team(recipe.device)
+    with ExitStack() as held:
+        with team.leader_only() as leads:
+            if leads:
+                held.enter_context(_locked(Path(recipe.output)))
+        trainer = kind(recipe, team)
+        with _stopping_on_signals(trainer) as received:
+            if team.leads:
+                _run_and_show(trainer, bar, say)
+            else:
+                deque(trainer.run(), maxlen=0)
+        if team.any(trainer.stop_requested):
+            say(
+                f"Stopped at step {trainer.step} of {trainer.steps} and saved in {recipe.output}; "
+                "the same command carries on"
+            )
+            return 128 + (received[0] if received else signal.SIGTERM)
+        for line in trainer.closing_report():
+            say(line)
+    team.disband()
+    return 0
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder = folder.resolve()
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock"), blocking=False):
+            yield
+    except Timeout:
+        raise RedraftError(f"another run is writing {folder}; stop it or choose another output") from None
+
+
+@contextmanager
+def _stopping_on_signals(trainer: TrainingLoop[Any]) -> Iterator[list[int]]:
+    """Yields the signals received. The first saves after the step under way; a second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def request_stop(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        trainer.stop_requested = True
+
+    before = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _run_and_show(trainer: TrainingLoop[Any], bar: ProgressBar, say: Callable[[str], None]) -> None:
+    losses: deque[float] = deque(maxlen=LOSSES_AVERAGED)
+    tokens, start, first_step = 0, time.perf_counter(), trainer.step
+    next_line = start + SECONDS_BETWEEN_LINES
+    with bar:
+        task = bar.add_task("", total=trainer.steps, completed=trainer.step)
+        for progress in recording(trainer):
+            now = time.perf_counter()
+            losses.append(progress.loss)
+            tokens += progress.tokens
+            status = f"loss {statistics.fmean(losses):.4f}, {tokens / (now - start):,.0f} tokens/s"
+            bar.update(task, completed=progress.step, description=status)
+            due = now >= next_line or progress.step == first_step + FIRST_LINE_AFTER_STEPS
+            if progress.saved or (bar.disable and due):
+                scores = (
+                    f"{name.replace('_', ' ')} {value:.4g}" for name, value in progress.validation.items()
+                )
+                checked = f"; validation {', '.join(scores)}" if progress.validation else ""
+                say(f"step {progress.step} of {trainer.steps}: {status}{checked}")
+                next_line = now + SECONDS_BETWEEN_LINES

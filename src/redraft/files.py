@@ -5,9 +5,11 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from redraft.errors import RedraftError, require
 
@@ -36,18 +38,55 @@ def check_output(path: Path, overwrite: bool) -> None:
     require(overwrite or not path.exists(), f"{path} exists; choose another name or pass --overwrite")
 
 
-def write_json(path: Path, content: object) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+@contextmanager
+def locked(path: Path, shown_as: Path | None = None) -> Iterator[None]:
+    """Refuses a second run on `path` while this one lives. The system ends the lock if the run is killed.
+
+    To lock a folder, name a file inside it, and give the folder as `shown_as`.
+    """
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name}.lock"), blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RedraftError(
+            f"another run is writing {shown_as or path}; wait for it, stop it, or choose another output"
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file, so there the library does it
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
+@contextmanager
+def claim_output(path: Path | None, overwrite: bool) -> Iterator[None]:
+    """Checks that a file may be written, and keeps other runs from it. None claims nothing."""
+    if path is None:
+        yield
+        return
+    check_output(path, overwrite)
+    with locked(path):
+        yield
+
+
+def write_json(path: Path, content: object, overwrite: bool = True) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", overwrite)
+
+
+def write_text(path: Path, text: str, overwrite: bool = True) -> None:
+    with replacing(path, overwrite) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a sibling path to write to, which takes `path`'s place once it is whole."""
+def replacing(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yields a sibling path to write to, which takes `path`'s place once it is whole.
+
+    Without `overwrite`, a file that has appeared at `path` since the run began is kept.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
@@ -57,6 +96,10 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.chmod(mode)  # safetensors writes files that only their owner can read
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        require(
+            overwrite or not path.exists(),
+            f"{path} appeared during the run, and was kept; move it or pass --overwrite, then run again",
+        )
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -38,7 +38,12 @@ def distill(
     check_output(output, overwrite)
     rows = read_rows(prompts, Columns(prompt_column))
     job = Job(cluster.load(source), rows, Row.question, options)
-    journal = Journal(output, ["distill", job.identity()], overwrite)
+    journal = Journal(
+        output,
+        job.identity() | {"command": "distill"},
+        overwrite,
+        lambda: [["distill", each] for each in job.version_1_identities()],
+    )
     run_job(job, journal.rows, lambda index, result: journal.add(index, distilled_row(rows[index], result)))
     journal.finish()
     dropped = sum(row is None for row in journal.rows.values())

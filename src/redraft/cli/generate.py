@@ -89,7 +89,12 @@ def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool
         return fields | {key: value for key, value in added.items() if key not in fields}
 
     if output:
-        journal = Journal(output, [job.identity(), as_json], overwrite)
+        journal = Journal(
+            output,
+            job.identity() | {"command": "generate --json" if as_json else "generate"},
+            overwrite,
+            lambda: [[each, as_json] for each in job.version_1_identities()],
+        )
         run_job(job, journal.rows, lambda index, result: journal.add(index, answered(index, result)))
         journal.finish()
         return

@@ -1,16 +1,21 @@
 import socket
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import httpx2
 import openai
 import pytest
-import uvicorn
 
 from redraft import LLM
+from redraft.errors import EngineLost
 from redraft.server.app import Service
 from support import GOLDEN, wait_until
+
+
+def run(service, server, listener):
+    with suppress(EngineLost):  # a test finds it in `service.worker.lost`
+        service.run(server, listener)
 
 
 @pytest.fixture
@@ -20,12 +25,11 @@ def serve():
     def start(model=GOLDEN / "llada2_moe", api_key=None, max_queue=64):
         llm = LLM(model, block_size=None if model == "tiny" else 8)
         service = Service(llm, "served", api_key, max_queue)
-        server = uvicorn.Server(
-            uvicorn.Config(service.app(), log_level="critical", timeout_graceful_shutdown=5)
-        )
+        server = service.http_server(log_level="critical")
         listener = stack.enter_context(socket.socket(proto=socket.IPPROTO_TCP))
         listener.bind(("127.0.0.1", 0))
-        thread = threading.Thread(target=service.run, args=[server, listener])
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short answer can fill it
+        thread = threading.Thread(target=run, args=[service, server, listener])
         thread.start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
@@ -36,8 +40,9 @@ def serve():
         )
         http = stack.enter_context(httpx2.Client(base_url=url, timeout=60))
         return SimpleNamespace(
-            llm=llm, service=service, url=url, client=client, http=http, on_exit=stack.callback
-        )
+            llm=llm, service=service, url=url, client=client, http=http, on_exit=stack.callback,
+            address=listener.getsockname(), uvicorn=server, thread=thread,
+        )  # fmt: skip
 
     with ExitStack() as stack:
         yield start

@@ -1,3 +1,5 @@
+import asyncio
+import json
 import os
 import re
 import signal
@@ -10,9 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import openai
 import psutil
+import pydantic
 import pytest
 
-from support import GOLDEN, wait_until
+from redraft.cli.serve import _warm_up
+from redraft.errors import EngineLost
+from redraft.server import connection
+from redraft.server.errors import ApiError
+from redraft.server.protocol import ChatBody, CompletionBody
+from support import GOLDEN, golden_llm, wait_until
 
 LONG = {"prompt": "hi", "max_tokens": 500, "decoder": "vanilla", "ignore_eos": True}
 
@@ -58,6 +66,112 @@ def test_every_error_has_openais_shape(serve):
     ]:
         assert response.status_code == status
         assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+MANY = 20_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "named"),
+    [
+        (CompletionBody, {"prompt": [1.0] * MANY}, "integer token ids"),
+        (CompletionBody, {"prompt": [[1.0] * MANY]}, "integer token ids"),
+        (CompletionBody, {"prompt": "a", "stop": [1] * MANY}, "at most 16"),
+        (CompletionBody, {"prompt": "a"} | dict.fromkeys(map(str, range(MANY)), 1), "0: unknown field"),
+        (ChatBody, {"messages": [{}] * MANY}, "messages.0"),
+        (ChatBody, {"messages": [{"role": "user", "content": [1] * MANY}]}, "messages.0.content.0"),
+    ],
+)
+def test_a_body_of_many_mistakes_is_checked_only_up_to_the_first(kind, body, named):
+    with pytest.raises(ApiError, match=named) as refusal:
+        kind.parse(json.dumps(body).encode())
+    assert refusal.value.status == 400
+    assert isinstance(refusal.value.__context__, pydantic.ValidationError)
+    assert refusal.value.__context__.error_count() <= 4  # one for each form of the field
+
+
+def raw_client(server, sent):
+    client = socket.socket()
+    server.on_exit(client.close)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    client.settimeout(60)
+    client.connect(server.address)
+    client.sendall(sent)
+    return client
+
+
+def raw_post(body):
+    content = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
+    return f"{head}\r\n\r\n{content}".encode()
+
+
+def test_a_request_that_never_arrives_whole_gets_a_408(serve, monkeypatch):
+    monkeypatch.setattr(connection, "DEADLINE_SECONDS", 0.5)
+    server, request = serve(), raw_post(LONG)
+    after_another = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n" + request[:-9]
+    for client in [raw_client(server, sent) for sent in (b"", request[:30], request[:-9], after_another)]:
+        head, _, body = client.makefile("rb").read().rpartition(b"\r\n\r\n")
+        assert b"HTTP/1.1 408" in head and "send it again" in json.loads(body)["error"]["message"]
+
+
+def test_an_answer_may_take_longer_than_the_deadline(serve, monkeypatch):
+    monkeypatch.setattr(connection, "DEADLINE_SECONDS", 0.5)
+    server = serve()
+    permits, patient = hold_forwards(server), raw_client(server, raw_post(LONG | {"max_tokens": 2}))
+    assert b"408" in raw_client(server, b"").recv(100)  # so a deadline has passed
+    permits.release(100)
+    assert b"200 OK" in patient.recv(100)
+
+
+WIDE = {"prompt": "hi", "max_tokens": 96, "n": 8, "decoder": "vanilla:steps=2", "ignore_eos": True}
+DIFFUSING = WIDE | {"stream": True, "diffusing": True}
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [raw_post(LONG)[:-9], raw_post(DIFFUSING), raw_post(WIDE | {"logprobs": 1})],
+    ids=["half a body", "an unread stream", "an unread answer"],
+)
+def test_a_client_that_stalls_cannot_keep_the_server_from_ending(sent, serve, monkeypatch):
+    monkeypatch.setattr(connection, "DEADLINE_SECONDS", 0.5)
+    server = serve()
+    raw_client(server, sent)
+    state = server.uvicorn.server_state
+    wait_until(lambda: state.tasks or state.total_requests)
+    server.uvicorn.should_exit = True
+    wait_until(lambda: not server.thread.is_alive())
+
+
+def test_answers_that_lie_unread_hold_no_place_in_the_queue(serve):
+    server = serve(max_queue=8)
+    raw_client(server, raw_post(DIFFUSING)).recv(1)
+    wait_until(lambda: not server.service.worker.accepted)
+    assert any(each.flow.write_paused for each in server.uvicorn.server_state.connections)
+    assert server.http.post("/v1/completions", json=WIDE | {"max_tokens": 1}).status_code == 200
+
+
+def test_a_lost_device_fails_health_and_later_requests_and_ends_the_server(serve, monkeypatch):
+    def lost(step):
+        raise EngineLost("the device is lost; restart")
+
+    server = serve()
+    server.llm.engine.runner.run = lost
+    with monkeypatch.context() as patch:
+        patch.setattr(server.uvicorn, "on_tick", lambda counter: asyncio.sleep(0))  # it keeps listening
+        assert server.http.post("/v1/completions", json=LONG).status_code == 500
+        assert server.http.get("/health").status_code == 503
+        later = server.http.post("/v1/completions", json=LONG)
+        assert (later.status_code, later.json()["error"]["message"]) == (503, "the device is lost; restart")
+    wait_until(lambda: not server.thread.is_alive())
+
+
+def test_warm_up_runs_the_models_own_decoder(monkeypatch):
+    llm, added = golden_llm("sdar"), []
+    add = llm.engine.add
+    monkeypatch.setattr(llm.engine, "add", lambda request: (added.append(request), add(request)))
+    _warm_up(llm)
+    assert [request.decoder for request in added] == [llm.decoder] and added[0].steps > 1
 
 
 def test_a_full_queue_answers_429_even_during_a_forward(serve):

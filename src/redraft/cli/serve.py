@@ -1,13 +1,17 @@
 import signal
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from redraft.cli.flags import ModelFlags
 from redraft.errors import RedraftError, needs_extra, require
+
+if TYPE_CHECKING:
+    from redraft.llm import LLM
 
 
 def serve(
@@ -19,8 +23,6 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API and a playground."""
     with needs_extra("serve"):
-        import uvicorn
-
         from redraft.server.access import is_loopback
         from redraft.server.app import Service
 
@@ -32,16 +34,22 @@ def serve(
         source.model if source.model and not Path(source.model).expanduser().is_dir() else llm.checkpoint.name
     )
     service = Service(llm, model_id, api_key, max_queue)
-    server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
+    server = service.http_server()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)  # drains; a second Ctrl-C does not wait
-    # So that no client waits for set-up.
-    llm.generate([[0]], max_tokens=1, decoder="vanilla:steps=1", block_size=1)
+    _warm_up(llm)
 
     listener.listen()
     address = f"[{host}]" if ":" in host else host
     print(f"Serving {model_id} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
     service.run(server, listener)
+
+
+def _warm_up(llm: "LLM") -> None:
+    """Does once what a first client would wait for: compiling the decoder's kernels and the chat template."""
+    llm.generate([[0] * 4], max_tokens=8, ignore_eos=True)
+    with suppress(RedraftError):  # the model may have no template, or one that wants other messages
+        llm.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
 
 
 def _bind(host: str, port: int) -> socket.socket:

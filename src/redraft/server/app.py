@@ -19,6 +19,7 @@ from redraft import playground
 from redraft.errors import RedraftError, require
 from redraft.llm import LLM
 from redraft.server.access import check_access
+from redraft.server.connection import Connection
 from redraft.server.errors import ApiError
 from redraft.server.metrics import Metrics
 from redraft.server.protocol import MAX_CHOICES, Body, ChatBody, CompletionBody
@@ -53,6 +54,9 @@ class Service:
         for kind in (ApiError, RedraftError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self.refuse)
         return app
+
+    def http_server(self, log_level: str = "warning") -> uvicorn.Server:
+        return uvicorn.Server(uvicorn.Config(self.app(), http=Connection, ws="none", log_level=log_level))
 
     def run(self, server: uvicorn.Server, listener: socket.socket) -> None:
         """Decodes on this thread and speaks HTTP on another, until the server has exited and drained."""

@@ -4,7 +4,7 @@ from fastapi.responses import JSONResponse
 
 from redraft.errors import RedraftError
 
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(Exception):

@@ -1,9 +1,9 @@
 """What clients may send. A field that would change the answer is either honoured or refused by name."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
 from redraft.engine.options import Options, parse_options
 from redraft.llm import Prompt
@@ -40,6 +40,22 @@ WITHOUT_EFFECT = {
     "prompt_cache_retention", "prompt_cache_breakpoint",
 }  # fmt: skip
 
+T = TypeVar("T")
+# Checking stops at the first bad item. An error for each item of a long list takes seconds, and a gigabyte.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+
+def takes(field: str, description: str) -> WrapValidator:
+    """For a field with several forms, where pydantic would only say why the first does not fit."""
+
+    def validate(value: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ApiError(400, f"{field} must be {description}", field) from None
+
+    return WrapValidator(validate)
+
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
@@ -55,6 +71,10 @@ class Strict(BaseModel):
         for key in fields.keys() & UNSUPPORTED.keys():
             if fields.pop(key) not in UNSUPPORTED[key]:
                 raise ApiError(400, f"{key} is not supported; leave it out", key, "unsupported_parameter")
+        # As with lists, the first unknown field is enough to report.
+        known = cls.model_fields
+        for key in [key for key in fields if key not in known][1:]:
+            del fields[key]
         return fields
 
 
@@ -65,7 +85,7 @@ class TextPart(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
 
     def plain(self) -> dict[str, str]:
         text = (
@@ -79,6 +99,14 @@ class StreamOptions(Strict):
 
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[
+    Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)],
+    takes("stop", f"a string or a list of at most {MAX_STOPS}, each of at most {MAX_STOP_LENGTH} characters"),
+]
+Prompts = Annotated[
+    str | Items[str] | Items[int] | Items[Items[int]],
+    takes("prompt", "text, a list of integer token ids, or a list of either"),
+]
 
 
 class Body(Strict):
@@ -87,7 +115,7 @@ class Body(Strict):
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop: Stops | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -130,7 +158,7 @@ class Body(Strict):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
 
@@ -148,7 +176,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: Prompts
     suffix: str | None = None
     logprobs: int | None = Field(None, ge=0, le=1)
 

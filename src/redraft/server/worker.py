@@ -39,6 +39,7 @@ class Call:
 
     def __init__(self, requests: list[Request], streams: bool) -> None:
         self.requests, self.streams = requests, streams
+        self.places = len(requests)  # that it still holds in the queue
         self.inbox: asyncio.Queue[Update | ApiError] = asyncio.Queue()
 
     async def updates(self) -> AsyncIterator[Update]:
@@ -74,6 +75,8 @@ class Worker:
         self._orders.put(None)
 
     def check_room(self, count: int) -> None:
+        if self.lost:
+            raise ApiError(503, str(self.lost))
         if self.accepted + count > self.max_queue:
             raise ApiError(
                 429, f"the server holds its limit of {self.max_queue} sequences; retry", code="queue_full"
@@ -87,7 +90,7 @@ class Worker:
 
     def release(self, call: Call) -> None:
         """Once for each submitted call, finished or not."""
-        self.accepted -= len(call.requests)
+        self._free_places(call, call.places)
         call.inbox.put_nowait(ApiError(499, "the client has gone"))
         self._orders.put(partial(self._drop, call))
 
@@ -109,11 +112,21 @@ class Worker:
                 news = [item for request in self.llm.engine.step() if (item := self._news_of(request))]
             except Exception as error:  # not any one request's doing, but none may be left hanging
                 news = [self._failure(request, error) for request in list(self._listeners)]
-                if isinstance(error, EngineLost):
-                    self.alive, self.lost = False, error
-                    give_up()
             if news:
-                self._loop.call_soon_threadsafe(_deliver, news)
+                self._loop.call_soon_threadsafe(self._deliver, news)
+            if self.lost:
+                give_up()
+
+    def _deliver(self, news: list[tuple[Call, Update | ApiError]]) -> None:
+        """On the event loop. A sequence that has ended leaves the queue, however slowly its client reads."""
+        for call, update in news:
+            call.inbox.put_nowait(update)
+            if call.places and (isinstance(update, ApiError) or update.result):
+                self._free_places(call, 1)
+
+    def _free_places(self, call: Call, count: int) -> None:
+        call.places -= count
+        self.accepted -= count
 
     def _add(self, call: Call) -> None:
         for choice, request in enumerate(call.requests):
@@ -124,7 +137,9 @@ class Worker:
         self.llm.engine.cancel(request for request in call.requests if self._listeners.pop(request, None))
 
     def _failure(self, request: Request, error: BaseException) -> tuple[Call, ApiError]:
-        if not isinstance(error, EngineLost):
+        if isinstance(error, EngineLost):
+            self.alive, self.lost = False, error
+        else:
             log.error("a request failed", exc_info=error)
         self.llm.engine.cancel([request])
         return self._listeners.pop(request).call, ApiError.from_failure(error)
@@ -153,8 +168,3 @@ class Worker:
         return listener.call, Update(
             listener.choice, text, tokens, frame, request.result() if request.done else None
         )
-
-
-def _deliver(news: list[tuple[Call, Update | ApiError]]) -> None:
-    for call, update in news:
-        call.inbox.put_nowait(update)

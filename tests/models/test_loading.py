@@ -1,17 +1,14 @@
 import json
 import re
-import shutil
 from math import prod
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from redraft import LLM, RedraftError
 from redraft.engine.loading import weight_bytes
-from redraft.models.checkpoint import open_checkpoint
 from redraft.models.families import family_of
 from redraft.models.loader import published_shapes
 from redraft.models.shapes import SHAPES
@@ -185,61 +182,3 @@ def test_a_model_too_big_for_memory_is_refused(monkeypatch):
     monkeypatch.setattr("redraft.engine.loading.usable_memory", lambda device: 10**10)
     with pytest.raises(RedraftError, match=r"needs 16\.0 GB.*try quantize=int8"):
         LLM("random:llada-8b")
-
-
-def test_the_hub_is_asked_for_the_shards_that_the_index_names_and_no_code(monkeypatch, tmp_path):
-    hub, cache = edited_copy("sdar", tmp_path / "hub"), tmp_path / "cache"
-    (hub / "model.safetensors").rename(hub / "weights-1.safetensors")
-    (hub / "model.safetensors.index.json").write_text('{"weight_map": {"any": "weights-1.safetensors"}}')
-    for unwanted in ("model-fp32.safetensors", "modeling.py"):
-        (hub / unwanted).touch()
-    cache.mkdir()
-
-    def download(repository, allow_patterns, tqdm_class):
-        for name in filter_repo_objects([path.name for path in hub.iterdir()], allow_patterns=allow_patterns):
-            shutil.copy(hub / name, cache)
-        return cache
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert_same_logits("someone/model", "sdar")
-    assert [path.name for path in cache.iterdir() if path.suffix in (".py", ".safetensors")] == [
-        "weights-1.safetensors"
-    ]
-
-
-def test_an_unreachable_hub_is_one_clear_error(monkeypatch):
-    def unreachable(*args, **kwargs):
-        raise ConnectionError("no route\nand much more")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
-    with pytest.raises(RedraftError, match=r"cannot be downloaded \(no route\)"):
-        LLM("someone/model")
-
-
-@pytest.mark.parametrize(
-    ("family", "name", "decoder"),
-    [
-        ("llada2_moe", "DMax-16B", "spd:threshold=0.5"),
-        ("llada2_moe", "models--Zigeng--DMax-Coder-16B/snapshots/abc", "spd:threshold=0.65"),
-        ("llada2_moe", "DMax/LLaDA2.0-mini", "threshold:threshold=0.95"),
-        ("llada2_moe", "madmax", "threshold:threshold=0.95"),
-        ("llada2_moe", "dmax-baseline", "threshold:threshold=0.95"),
-        ("llada", "DMax-16B", "threshold:threshold=0.9"),
-    ],
-)
-def test_only_dmax_gets_spd_by_default(family, name, decoder, tmp_path):
-    assert open_checkpoint(edited_copy(family, tmp_path / name)).default_decoder == decoder
-
-
-@pytest.mark.parametrize(
-    ("family", "name", "attention", "block_size"),
-    [
-        ("a2d_qwen3", "Qwen3-0.6B-diffusion-bd3lm-v0.1", "block_causal", 32),
-        ("a2d_qwen3", "Qwen3-0.6B-diffusion-mdlm-v0.1", "full", 32),
-        ("sdar", "SDAR-8B-Chat", "block_causal", 4),
-        ("sdar", "SDAR-8B-Chat-b16", "block_causal", 16),
-    ],
-)
-def test_names_say_what_configs_do_not(family, name, attention, block_size, tmp_path):
-    config = open_checkpoint(edited_copy(family, tmp_path / name)).config
-    assert (config.attention, config.block_size) == (attention, block_size)

@@ -1,26 +1,39 @@
 """Finds a checkpoint and reads everything in it but the weights. Its code is never run."""
 
+import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from redraft.errors import RedraftError, one_line, require
+import torch
+
+from redraft.errors import require
 from redraft.files import read_json
 from redraft.models.config import Attention, Grid, ModelConfig
+from redraft.models.evidence import TRAINING_ARGUMENTS_FILE, gather_evidence
 from redraft.models.families import LLADA2, Family, Json, family_of
+from redraft.models.hub import Repository, cached_id
+from redraft.models.probe import SAMPLE_TEXT, is_small, predicts_text
 from redraft.models.tokenizer import Tokenizer
-from redraft.models.weights import INDEX_FILE, shard_names
+from redraft.models.weights import INDEX_FILE, StoredWeights, shard_names
+
+log = logging.getLogger(__name__)
 
 ASSETS = Path(__file__).parent.parent / "assets"
 EMBEDDED = ("tiny", "tiny-base")
 RECORD_FILE = "redraft.json"
 RECORD_VERSION = 1
 RECORDED_TRAITS = ("attention", "block_size", "grid", "shift")
-DESCRIPTION_FILES = (
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json",
-    "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja",
+ESSENTIAL_FILES = (
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
 )  # fmt: skip
+# Other tools fetch these only if they read them, so a cache that they filled may lack some.
+SECONDARY_FILES = (
+    "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "special_tokens_map.json",
+    "chat_template.json", "additional_chat_templates/tool_use.jinja",
+)  # fmt: skip
+DESCRIPTION_FILES = (*ESSENTIAL_FILES, *SECONDARY_FILES)
 
 
 @dataclass(frozen=True)
@@ -32,90 +45,113 @@ class Checkpoint:
     tokenizer: Tokenizer
     stop_ids: tuple[int, ...]  # the first ends a turn; the last pads what follows it
     record: Json  # what Redraft wrote about its training, if it did
+    decoder: str | None = None  # the one that it was trained for, if there is evidence of that
+    repository: Repository | None = None
 
     @property
     def default_decoder(self) -> str:
-        """The fastest known to be safe. SPD ruins a model without OPUT, so only DMax's name earns it."""
-        if "decoder" in self.record:
-            return self.record["decoder"]
-        if self.family is LLADA2 and re.search(
-            r"(?<![a-z])dmax[-_](math[-_]|coder[-_])?16b", self.name.lower()
-        ):
-            return f"spd:threshold={0.65 if 'coder' in self.name.lower() else 0.5}"
-        if self.family is LLADA2 and re.search(r"llada-?2\.1", self.name.lower()):
-            return "edit"
-        return self.family.safe_decoder
+        """The fastest known to be safe."""
+        return self.decoder or self.family.safe_decoder
+
+    @property
+    def downloaded(self) -> bool:
+        return not self.repository or all((self.folder / name).exists() for name in shard_names(self.folder))
+
+    @property
+    def declared_dtype(self) -> torch.dtype:
+        """For sizing weights that are not here yet. Unless the config says float32, they have 16 bits."""
+        raw = read_json(self.folder / "config.json")
+        declared = raw.get("dtype") or raw.get("torch_dtype")
+        return torch.float32 if declared == "float32" else torch.bfloat16
+
+    def with_weights(self) -> "Checkpoint":
+        """Downloads them, unless they are here."""
+        if self.repository and not self.downloaded:
+            self.repository.fetch_weights(shard_names(self.folder))
+        return self
 
 
 def open_checkpoint(model: str | Path, with_code: bool = False, **overrides: Any) -> Checkpoint:
-    """`model` is an embedded model's name, a folder or a hub id; `overrides` are ModelConfig traits.
+    return describe_checkpoint(model, with_code, **overrides).with_weights()
 
+
+def describe_checkpoint(
+    model: str | Path,
+    with_code: bool = False,
+    revision: str | None = None,
+    assumed: Json | None = None,
+    **overrides: Any,
+) -> Checkpoint:
+    """Needs no weights, so that whatever would be refused can be refused before they are downloaded.
+
+    `model` is an embedded model's name, a folder or a hub id; `overrides` are ModelConfig traits, and
+    `assumed` are traits to fall back on where the checkpoint leaves one open.
     `with_code` downloads the family's modelling code too, to be copied beside new weights.
     """
-    folder = _locate(model, ("*.py",) if with_code else ())
+    folder, repository = _locate(model, revision, with_code)
     name = _short_name(model, folder)
-    require((folder / "config.json").exists(), f"{folder} has no config.json; name a checkpoint's folder")
+    require(
+        (folder / "config.json").exists(),
+        f"{model} has no config.json; name a checkpoint's {'hub id' if repository else 'folder'}",
+    )
     raw = read_json(folder / "config.json")
     family = family_of(raw)
-    record = _read_record(folder)
-    traits = {key: record[key] for key in RECORDED_TRAITS if key in record}
-    traits |= {key: value for key, value in overrides.items() if value is not None}
-    config = family.configure(raw, name)
+    config = family.configure(raw)
 
     tokenizer = Tokenizer.load(folder, **family.template_options)
     mask_id = raw.get("mask_token_id")
     if mask_id is None and not family.autoregressive:
         mask_id = tokenizer.mask_id
         require(mask_id is not None, f"{name} declares no mask token; add mask_token_id to its config.json")
-    config = with_traits(config, traits | {"mask_id": mask_id})
-    return Checkpoint(name, folder, family, config, tokenizer, _stop_ids(folder, family, tokenizer), record)
+
+    record = _read_record(folder)
+    traits = gather_evidence(folder, family, repository.id if repository else None)
+    traits |= {"block_size": raw["block_size"]} if raw.get("block_size") else {}
+    traits |= {key: record[key] for key in (*RECORDED_TRAITS, "decoder") if key in record}
+    traits |= {key: value for key, value in overrides.items() if value is not None} | {"mask_id": mask_id}
+    traits = {key: assumed[key] for key in family.unstated if assumed and assumed.get(key)} | traits
+    decoder = traits.pop("decoder", None)
+    config, stop_ids = with_traits(config, traits), _stop_ids(folder, family, tokenizer)
+    checkpoint = Checkpoint(name, folder, family, config, tokenizer, stop_ids, record, decoder, repository)
+    for trait in family.unstated.keys() - traits.keys():
+        _refuse_to_guess(checkpoint, trait)
+    return checkpoint
 
 
-def _locate(model: str | Path, more_files: tuple[str, ...]) -> Path:
-    if model in EMBEDDED:
-        return ASSETS / model
-    folder = Path(model).expanduser()
+def _refuse_to_guess(checkpoint: Checkpoint, trait: str) -> None:
+    """Except for weights that predict nothing, such as a test's random ones, where no guess is wrong."""
+    config, family = checkpoint.config, checkpoint.family
+    unknown = f"nothing in {checkpoint.name} states its {trait}"
+    remedy = f"set {trait} (--{trait.replace('_', '-')}): {family.unstated[trait]}"
+    require(is_small(config), f"{unknown}; {remedy}")
+    weights, ids = StoredWeights(checkpoint.with_weights().folder), checkpoint.tokenizer.encode(SAMPLE_TEXT)
+    require(not predicts_text(config, family.names, weights, ids), f"{unknown}; {remedy}")
+    log.warning(
+        "%s, and its weights seem untrained, so %s is assumed; otherwise %s",
+        unknown, getattr(config, trait), remedy,
+    )  # fmt: skip
+
+
+def _locate(model: str | Path, revision: str | None, with_code: bool) -> tuple[Path, Repository | None]:
+    folder = ASSETS / model if model in EMBEDDED else Path(model).expanduser()
     if folder.is_dir():
-        return folder
+        require(revision is None, f"{model} is not a hub id, so it has no revisions; leave revision unset")
+        return folder, None
     require(
         isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model),
         f"no model {str(model)!r}; give a folder, a hub id such as Zigeng/DMax-16B, tiny or tiny-base",
     )
-    return _download(str(model), more_files)
-
-
-def _download(repository: str, more_files: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class LateBar(tqdm):
-        """Shows only for a real download, not for a look at the cache."""
-
-        def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"delay": 2})
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=LateBar))
-        except Exception as error:  # the hub's HTTP client, and so its errors, change between versions
-            raise RedraftError(
-                f"{repository} is not a folder and cannot be downloaded ({one_line(error)}); "
-                "check the name, the connection and `hf auth login`"
-            ) from None
-
-    # An unsupported model is refused before its weights are fetched.
-    folder = fetch("config.json", INDEX_FILE)
-    require((folder / "config.json").exists(), f"{repository} has no config.json; name a checkpoint's hub id")
-    raw = read_json(folder / "config.json")
-    family_of(raw).configure(raw)
-    return fetch(*DESCRIPTION_FILES, *more_files, RECORD_FILE, INDEX_FILE, *shard_names(folder))
+    repository = Repository(str(model), revision)
+    code = "*.py" if with_code else "modeling_llada2*.py"  # the one family whose code names its decoder
+    needed, optional = (
+        (*ESSENTIAL_FILES, RECORD_FILE, INDEX_FILE),
+        (*SECONDARY_FILES, TRAINING_ARGUMENTS_FILE),
+    )
+    return repository.fetch(needed, (*optional, code)), repository
 
 
 def _short_name(model: str | Path, folder: Path) -> str:
-    """The model's own name only: a parent folder called DMax says nothing about what lies in it."""
-    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
-        return folder.parent.parent.name.split("--")[-1]
-    given = Path(model).name
+    given = Path(cached_id(folder) or model).name
     return given if given not in ("", "..") else folder.resolve().name
 
 

@@ -1,6 +1,5 @@
 """The published checkpoint families, as tables of config keys and tensor names."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -156,17 +155,21 @@ class Family:
     switches: Json = field(default_factory=dict)  # config keys, with the one value we implement
     shape: Callable[[Json], ModelConfig] = _standard_shape
     names: Names = field(default_factory=lambda: STANDARD_NAMES)
-    hints: dict[str, Json] = field(default_factory=dict)  # traits that only the model's name reveals
     template_options: Json = field(default_factory=dict)
     threshold: float = 0.9  # the authors' setting for threshold decoding
     autoregressive: bool = False
+    # Members of a family can differ in ways that their configs do not show. See evidence.py.
+    unstated: dict[str, str] = field(default_factory=dict)  # trait -> its choices, for asking the user
+    published: dict[str, Json] = field(default_factory=dict)  # pattern of hub ids -> traits and decoder
+    decoders_in_code: dict[bytes, str] = field(default_factory=dict)  # pattern in modelling code -> decoder
+    trained_by_dllm: bool = False
 
     @property
     def safe_decoder(self) -> str:
         """For a model that has not been trained to revise."""
         return f"threshold:threshold={self.threshold}"
 
-    def configure(self, raw: Json, name: str = "") -> ModelConfig:
+    def configure(self, raw: Json) -> ModelConfig:
         for key, supported in ({"hidden_act": "silu", "attention_bias": False} | self.switches).items():
             value = raw.get(key)
             require(
@@ -174,8 +177,6 @@ class Family:
                 f"config.json sets {key}={value!r}, but only {supported!r} is supported",
             )
         traits = dict(self.traits)
-        for pattern, hinted in self.hints.items():
-            traits |= hinted if re.search(pattern, name, re.IGNORECASE) else {}
         if raw.get("block_size"):
             traits["block_size"] = raw["block_size"]
         try:
@@ -215,6 +216,13 @@ LLADA2 = Family(
     shape=_llada2_shape,
     names=LLADA2_NAMES,
     threshold=0.95,
+    # SPD ruins a model that OPUT has not trained, so without such evidence the decoder is the safe one.
+    published={
+        r"Zigeng/DMax-(Math-)?16B": {"decoder": "spd:threshold=0.5"},
+        r"Zigeng/DMax-Coder-16B": {"decoder": "spd:threshold=0.65"},
+        r"inclusionAI/LLaDA2\.1-.+": {"decoder": "edit"},
+    },
+    decoders_in_code={rb"\bgenerate_spd\b": "spd:threshold=0.5", rb"\bediting_threshold\b": "edit"},
 )
 FAMILIES = {
     "llada": Family(
@@ -233,14 +241,21 @@ FAMILIES = {
     "sdar": Family(
         "<|im_end|>",
         {"qk_norm": True, "attention": "block_causal", "block_size": 4},
-        hints={rf"-b{size}\b": {"block_size": size} for size in (8, 16, 32, 64)},
         threshold=0.85,
+        unstated={"block_size": "4 for SDAR's Chat models, or the N of a name that ends in -bN"},
+        published={r"JetLM/SDAR-[\d.]+B-Chat": {"block_size": 4}}
+        | {rf"JetLM/SDAR-.+-b{size}": {"block_size": size} for size in (4, 8, 16, 32, 64)},
     ),
     "a2d-qwen3": Family(
         "<|im_end|>",
         {"qk_norm": True, "grid": "prompt_end"},
-        hints={"bd3lm": {"attention": "block_causal"}},
         template_options={"enable_thinking": False},
+        unstated={"attention": "full for an mdlm model, or block_causal for a bd3lm one"},
+        published={
+            r"dllm-(hub|collection)/.+-mdlm-.+": {"attention": "full"},
+            r"dllm-(hub|collection)/.+-bd3lm-.+": {"attention": "block_causal"},
+        },
+        trained_by_dllm=True,
     ),
     "llama": _autoregressive("<|eot_id|>"),
     "qwen2": _autoregressive("<|im_end|>", qkv_bias=True),

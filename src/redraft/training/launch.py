@@ -67,7 +67,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _stopping_on_signals(trainer: TrainingLoop[Any]) -> Iterator[list[int]]:
-    """Yields the signals received. The first saves after the step under way; a second Ctrl-C does not wait."""
+    """Yields the signals received. The first saves after the current step; a second Ctrl-C does not wait."""
     received: list[int] = []
 
     def request_stop(number: int, frame: object) -> None:

@@ -1,7 +1,7 @@
 """The settings of a fine-tuning run, and reading them from a file and flags."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,7 +42,7 @@ class Recipe(LoopSettings):
 
     FREE_ON_RESUME = (
         *LoopSettings.FREE_ON_RESUME, "epochs", "compile", "validation_data", "validation_count", "decoder",
-        "micro_batch_size", "gradient_checkpointing",
+        "micro_batch_size", "gradient_checkpointing", "given",
     )  # fmt: skip
 
     data: str
@@ -76,6 +76,7 @@ class Recipe(LoopSettings):
     micro_batch_size: int | None = None
     gradient_checkpointing: bool | None = None
     compile: bool = False
+    given: tuple[str, ...] = ()  # the settings that the user chose, which `load_recipe` fills in
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,24 +102,39 @@ class Recipe(LoopSettings):
         """An example's second copy in an epoch is the one whose masks are filled in."""
         return 2 if self.revises or self.rehearse is not None else 1
 
+    def with_objective(self, objective: str) -> "Recipe":
+        """Settings that the user left alone follow the new objective."""
+        usual = {
+            field.name: field.default
+            for field in fields(self)
+            if field.name in OBJECTIVE_DEFAULTS[self.objective]
+        }
+        defaults = usual | OBJECTIVE_DEFAULTS[objective] | {"objective": objective}
+        return replace(self, **{key: value for key, value in defaults.items() if key not in self.given})
+
     def block_sizes(self, step: int) -> tuple[int, ...]:
         """Empty once the curriculum is over, and the model's own size applies."""
         return next((stage.block_sizes for stage in self.curriculum if step < stage.until), ())
 
 
-def load_recipe(path: Path | None = None, **flags: Any) -> Recipe:
-    """Flags win over the TOML file, and the file over the objective's defaults."""
+def read_settings(path: Path | None = None, **flags: Any) -> dict[str, Any]:
+    """Flags win over the TOML file."""
     try:
         values = tomllib.loads(decode_text(path.read_bytes(), path)) if path else {}
     except tomllib.TOMLDecodeError as error:
         raise RedraftError(f"{path} is not valid TOML: {error}") from None
-    values = (
-        {"objective": "oput"} | values | {key: value for key, value in flags.items() if value is not None}
-    )
+    return values | {key: value for key, value in flags.items() if value is not None}
+
+
+def load_recipe(path: Path | None = None, **flags: Any) -> Recipe:
+    """What neither the file nor the flags set comes from the objective's defaults."""
+    values = read_settings(path, **flags)
     stages = values.get("curriculum", [])
     require(
         isinstance(stages, list) and all(isinstance(stage, dict) for stage in stages),
         "curriculum must be a list of {until, block_sizes} tables",
     )
-    values["curriculum"] = [build(Stage, stage, "curriculum key") for stage in stages]
-    return build(Recipe, OBJECTIVE_DEFAULTS.get(str(values["objective"]), DMAX) | values, "training setting")
+    curriculum = [build(Stage, stage, "curriculum key") for stage in stages]
+    defaults = {"objective": "oput"} | OBJECTIVE_DEFAULTS.get(str(values.get("objective")), DMAX)
+    derived = {"curriculum": curriculum, "given": list(values)}
+    return build(Recipe, defaults | values | derived, "training setting")

@@ -133,7 +133,7 @@ class Trainer(TrainingLoop[Recipe]):
         )  # fmt: skip
 
     def _record(self) -> dict[str, Any]:
-        paths = ("model", "data", "output", "validation_data")  # they would leak the trainer's folders
+        paths = ("model", "data", "output", "validation_data", "given")
         settings = {key: value for key, value in asdict(self.recipe).items() if key not in paths}
         run = {"source": self.source.name, "examples": len(self.examples)} | settings | {"steps": self.step}
         return {"decoder": self.decoder, "training": [*self.source.record.get("training", []), run]}

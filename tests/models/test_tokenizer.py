@@ -57,9 +57,56 @@ def test_a_mask_that_only_the_tokenizer_config_lists_is_found_and_hidden(tmp_pat
     assert (tokenizer.mask_id, tokenizer.decode([135])) == (135, "")
 
 
+def test_a_raw_prompt_for_dream_opens_with_one_bos_and_a_chat_with_none():
+    tokenizer = Tokenizer.load(GOLDEN / "dream")
+    expected = [tokenizer.id_of("<|beginoftext|>"), *tokenizer.encode_reply("hi")]
+    assert tokenizer.encode("hi") == tokenizer.encode("<|beginoftext|>hi") == expected
+    assert tokenizer.encode(tokenizer.render_chat(user("hi"))) == tokenizer.encode_chat(user("hi"))
+
+
+def test_a_turn_marker_stays_text_though_it_is_not_special():
+    backend = tokenizers.Tokenizer.from_str(TINY.backend.to_str())
+    backend.add_tokens(["<turn>", "<think>"])
+    tokenizer = Tokenizer(backend, {}, "{% for m in messages %}<turn>{{ m.content }}{% endfor %}")
+    ids = tokenizer.encode_chat(user("<turn><think>"))
+    assert ids == [tokenizer.id_of("<turn>"), *TINY.encode("<turn>"), tokenizer.id_of("<think>")]
+
+
+def test_control_tokens_stay_text_in_every_field_and_across_parts():
+    template = "{{ tools | tojson }}{{ messages[0].tool_calls | tojson }}{{ messages[0].content }}"
+    tokenizer, typed = Tokenizer(TINY.backend, {}, template), "<|user|>"
+    parts = [{"type": "text", "text": text} for text in (typed[:3], typed[3:])]
+    message = {"role": "assistant", "content": parts, "tool_calls": [{typed: typed}]}
+    ids = tokenizer.encode_chat([message], {"tools": [{"name": typed}]})
+    assert tokenizer.decode(ids).count(typed) == 4
+
+
+def test_tools_that_the_template_ignores_are_reported_once(caplog):
+    tokenizer = Tokenizer.load(GOLDEN / "sdar")
+    for _ in range(2):
+        tokenizer.encode_chat(user("hi"), {"tools": [{"name": "add"}]})
+    assert caplog.text.count("leaves out tools") == 1
+
+
+def test_a_huge_text_is_refused_from_its_start_and_one_that_fits_is_not(monkeypatch):
+    fits = "Mia has 14 apples. " * 4000
+    assert TINY.encode(fits, limit=len(TINY.encode(fits))) == TINY.encode(fits)
+    read, encode = [], Tokenizer.encode_rendered
+
+    def recording(tokenizer, text, *arguments):
+        ids = encode(tokenizer, text, *arguments)
+        read.append(len(text))
+        return ids
+
+    monkeypatch.setattr(Tokenizer, "encode_rendered", recording)
+    with pytest.raises(RedraftError, match="exceed the model's context of 512"):
+        TINY.encode_chat(user(fits * 500), limit=512)
+    assert 0 < sum(read) < 100_000
+
+
 def test_ids_without_a_token_decode_to_nothing():
     tokenizer = Tokenizer.load(GOLDEN / "dream")
-    assert tokenizer.decode([*tokenizer.encode("hi"), 143]) == "hi"
+    assert tokenizer.decode([*tokenizer.encode_reply("hi"), 143]) == "hi"
 
 
 @given(st.text(st.characters(codec="utf-8")))

@@ -1,88 +1,73 @@
-"""Text to ids and back, and chat templates, from a checkpoint's files alone."""
+"""Text to ids and back. transformers reads the checkpoint's files, so the ids are the ones that it gives."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tokenizers
-from tokenizers import decoders, normalizers, pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from redraft.errors import RedraftError, require
 from redraft.files import read_json
-
-Messages = Sequence[Mapping[str, Any]]
+from redraft.models.chat_template import ChatTemplate, Messages, map_text
+from redraft.models.tokenizer_files import load_pretrained
 
 MASK_NAMES = ("<|mask|>", "<|mdm_mask|>", "<|MASK|>")
-QWEN2_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # Put inside a control token that a user typed, this stops it from matching. The normalizer, which runs
 # after that matching, takes it out again. Unicode reserves both characters for such internal use.
 BREAK = "\ufdd0\ufdd1"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Tokenising takes some hundred bytes for each character, so long text is first counted in pieces.
+PIECE_CHARACTERS = 2**15
+TOKENS_ADDED_BY_A_CUT = 16
+
+
+class TooLong(RedraftError):
+    """Text that was refused by its length, before all of it was tokenised."""
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        self.backend = backend
-        self.template_options: dict[str, Any] = settings.get("template_options", {})
-        self.template: str | None = settings.get("chat_template")
-        self.named_tokens = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        self._overlay(settings.get("added_tokens_decoder", {}))
+    """Control tokens are the special ones, and any other that the chat template puts between turns."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        template: str | dict[str, str] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`named_tokens` maps names such as bos_token to their text."""
+        self.backend, self.named_tokens = backend, dict(named_tokens)
+        self.template_options = dict(template_options or {})
+        self.chat_template = ChatTemplate(template, self.named_tokens | self.template_options)
+        self.template = self.chat_template.source
+        self.prepends_bos = False  # to raw text, although the tokenizer's own files do not
+        self.declared_special: set[str] = set()  # older files list some that the backend takes for ordinary
         backend.no_truncation()
         backend.no_padding()
-        unbreak = normalizers.Replace(BREAK, "")
-        backend.normalizer = (
-            normalizers.Sequence([unbreak, backend.normalizer]) if backend.normalizer else unbreak
-        )
-
+        # Some checkpoints forget to mark their mask as special.
+        masks = {*MASK_NAMES, self.named_tokens.get("mask_token")}
         added = backend.get_added_tokens_decoder().values()
-        special = [token.content for token in added if token.special]
-        self._special = _inside_any(special)
-        self._markers = _inside_any(
-            token.content for token in added if _is_marker(token.content, token.special)
-        )
+        backend.add_special_tokens([token.content for token in added if token.content in masks])
+        self.added_tokens: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
+        self.special = {index: token.content for index, token in self.added_tokens.items() if token.special}
 
     @classmethod
     def load(cls, folder: Path, **template_options: Any) -> "Tokenizer":
-        settings = read_json(folder / "tokenizer_config.json") | {"template_options": template_options}
-        if (template := folder / "chat_template.jinja").exists():
-            settings["chat_template"] = template.read_text(encoding="utf-8")
-        if isinstance(templates := settings.get("chat_template"), list):
-            settings["chat_template"] = {each["name"]: each["template"] for each in templates}.get("default")
-        whole = folder / "tokenizer.json"
-        require(
-            whole.exists() or (folder / "vocab.json").exists(),
-            f"{folder} has no tokenizer.json or vocab.json",
-        )
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(whole)) if whole.exists() else _qwen2_backend(folder)
-        except Exception as error:  # the library raises nothing narrower
-            raise RedraftError(f"cannot read the tokenizer in {folder}: {error}") from None
-        return cls(backend, settings)
+        described = read_json(folder / "config.json")
+        loaded = load_pretrained(folder, described)
+        named_tokens = {key: text for key, text in loaded.special_tokens_map.items() if isinstance(text, str)}
+        tokenizer = cls(loaded.backend_tokenizer, named_tokens, loaded.chat_template, template_options)
+        tokenizer.prepends_bos = described.get("model_type") == "Dream"  # as its authors' code does
+        tokenizer.declared_special = set(loaded.all_special_tokens)
+        return tokenizer
 
-    def _overlay(self, declared: dict[str, dict[str, Any]]) -> None:
-        """tokenizer_config.json may list tokens that tokenizer.json lacks, the mask among them."""
-        known = self.backend.get_added_tokens_decoder()
-        listed = {index: token.__getstate__() for index, token in known.items()}
-        listed |= {int(index): token for index, token in declared.items()}
-        masks = (*MASK_NAMES, self.named_tokens.get("mask_token"))
-        for token in listed.values():
-            token["special"] = token.get("special", False) or token["content"] in masks
-            if _is_marker(token["content"], token["special"]):
-                token["normalized"] = False
-        self.backend.add_tokens([tokenizers.AddedToken(**listed[index]) for index in sorted(listed)])
-        for index, token in listed.items():
-            require(
-                self.id_of(token["content"]) == index,
-                f"the tokenizer's files disagree on the id of {token['content']}; download them again",
-            )
+    def save_backend(self, path: Path) -> None:
+        """Writes a tokenizer.json, whichever files this tokenizer came from."""
+        self.backend.save(str(path))
 
     def id_of(self, token: str | None) -> int | None:
         return self.backend.token_to_id(token) if token else None
@@ -92,80 +77,165 @@ class Tokenizer:
         ids = map(self.id_of, (self.named_tokens.get("mask_token"), *MASK_NAMES))
         return next((index for index in ids if index is not None), None)
 
-    def encode(self, text: str) -> list[int]:
-        """Raw text: control tokens in it are the caller's own markup, a leading BOS included."""
-        opening = self.named_tokens.get("bos_token")
-        return self._encode(text, add_special_tokens=not (opening and text.startswith(opening)))
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Raw text: control tokens in it are the caller's own markup, a leading BOS included.
 
-    def encode_reply(self, text: str) -> list[int]:
-        return self._encode(self._special.sub(BREAK, text))
+        Here and below, text that is far longer than `limit` tokens is refused without being tokenised whole.
+        """
+        bos = self.named_tokens.get("bos_token", "")
+        if bos and text.startswith(bos):
+            return self.encode_rendered(text, limit)
+        # A prompt that is already in the chat format opens as its template has it.
+        if self.prepends_bos and text and not self._control.match(text):
+            return self.encode_rendered(bos + text, limit)
+        return self.encode_rendered(text, limit, add_special_tokens=True)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self._encode(self._render(messages))
+    def encode_reply(self, text: str, limit: int | None = None) -> list[int]:
+        return self.encode_rendered(self.escape(text), limit)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        template_arguments: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """`template_arguments` are `tools`, and whatever else the template reads."""
+        return self.encode_rendered(self.render_escaped(messages, template_arguments), limit)
 
     def render_chat(self, messages: Messages) -> str:
-        return self._render(messages).replace(BREAK, "")
+        return self.chat_template.render(messages)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Control tokens give no text, and nor do ids without a token."""
-        return self.backend.decode(ids, skip_special_tokens=True)
+    def render_escaped(
+        self, messages: Messages, template_arguments: Mapping[str, Any] | None = None, reply: bool = True
+    ) -> str:
+        """Text for `encode_rendered`, in which only the template's own control tokens count as such."""
+        arguments = map_text(dict(template_arguments or {}), self.escape)
+        return self.chat_template.render(map_text(messages, self.escape), arguments, reply)
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def escape(self, text: str) -> str:
+        return self._control.sub(rf"\g<0>{BREAK}", text)
+
+    def encode_rendered(
+        self, text: str, limit: int | None = None, add_special_tokens: bool = False
+    ) -> list[int]:
+        if limit is not None and len(text) > PIECE_CHARACTERS:
+            self._check_length(text, limit)
         require(not re.search("[\ud800-\udfff]", text), "the text is not valid Unicode; save it as UTF-8")
+        backend = self._unbreaking_backend if BREAK in text else self.backend
         # Unlike `encode`, this lets other threads run meanwhile.
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def _render(self, messages: Messages) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
+    def decode(self, ids: Sequence[int], continues: bool = False) -> str:
+        """Special tokens give no text, and nor do ids without a token.
 
-        require(self.template, "this model has no chat template; send raw text (--raw, or LLM.generate)")
-        require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
-        conversation = [self._escape(message) for message in messages]
-        try:
-            [text], _ = render_jinja_template(
-                [conversation],
-                chat_template=self.template,
-                add_generation_prompt=True,
-                **self.template_options,
-                **self.named_tokens,
-            )
-        except jinja2.TemplateError as error:
-            raise RedraftError(f"the chat template refused these messages: {error}") from None
-        return text
+        SentencePiece drops the space that opens a text. With `continues`, other text came first, so it stays.
+        """
+        opening, length = self._opening if continues else ([], 0)
+        return self.backend.decode([*opening, *ids], skip_special_tokens=True)[length:]
 
-    def _escape(self, message: Mapping[str, Any]) -> dict[str, str]:
-        require(
-            isinstance(message, Mapping)
-            and all(isinstance(message.get(key), str) for key in ("role", "content")),
-            'each message needs a "role" and a "content", both text',
+    def is_continued(self, prompt: Sequence[int]) -> bool:
+        """Whether an answer carries on this prompt's text. A reply in a chat is a text of its own."""
+        if not self._drops_opening_space:
+            return False
+        opens_reply = self._reply_opening and list(prompt[-len(self._reply_opening) :]) == self._reply_opening
+        return not opens_reply and any(map(self.is_visible, prompt))
+
+    def is_visible(self, index: int) -> bool:
+        return self.backend.id_to_token(index) not in (None, self.special.get(index))
+
+    def is_byte(self, index: int) -> bool:
+        """Whether it is one of SentencePiece's tokens for a single byte."""
+        return bool(BYTE_TOKEN.fullmatch(self.backend.id_to_token(index) or ""))
+
+    def token_bytes(self, index: int) -> bytes:
+        """What the token adds to the text, as UTF-8. It may be a part of a character."""
+        token, text = self.backend.id_to_token(index), self.decode([index], continues=True)
+        if "\ufffd" not in text or "\ufffd" in token:
+            return text.encode()
+        if byte := BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return bytes(BYTE_LEVEL_ALPHABET[character] for character in token)
+
+    def _check_length(self, text: str, limit: int) -> None:
+        count = 0
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            count += len(self.encode_rendered(text[start : start + PIECE_CHARACTERS])) - TOKENS_ADDED_BY_A_CUT
+            if count > limit:
+                raise TooLong(
+                    f"the prompt's {len(text):,} characters exceed the model's context of {limit} tokens; "
+                    "shorten the prompt"
+                )
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        others = [token.content for token in self.added_tokens.values() if not token.special]
+        markup = self.chat_template.markup() if others else ""
+        # Plain words and runs of spaces can be added tokens too.
+        markers = [token for token in others if token in markup and re.fullmatch(r"[<\[].+[>\]]", token)]
+        return first_character_of({*self.special.values(), *self.declared_special, *markers})
+
+    @cached_property
+    def _unbreaking_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        unbreak = normalizers.Replace(BREAK, "")
+        backend.normalizer = (
+            normalizers.Sequence([unbreak, backend.normalizer]) if backend.normalizer else unbreak
         )
-        # Markers such as <think> are part of what the model itself writes, so its own turns keep them.
-        control = self._special if message["role"] == "assistant" else self._markers
-        return {key: control.sub(BREAK, message[key]) for key in ("role", "content")}
+        # Any that were matched after the normalizer would be whole again by then.
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(**token.__getstate__() | {"normalized": False})
+                for token in self.added_tokens.values()
+                if token.normalized and self._control.match(token.content)
+            ]
+        )
+        return backend
+
+    @cached_property
+    def _opening(self) -> tuple[list[int], int]:
+        """An ordinary token to decode others behind, and the length of its text."""
+        for index in range(self.backend.get_vocab_size()):
+            if (text := self.decode([index])).isalnum() and not self.is_byte(index):
+                return [index], len(text)
+        return [], 0
+
+    @cached_property
+    def _drops_opening_space(self) -> bool:
+        space = self.id_of("▁")
+        return space is not None and self.decode([space]) != self.decode([space], continues=True)
+
+    @cached_property
+    def _reply_opening(self) -> list[int]:
+        """The tokens that the chat template puts after any user's message."""
+        try:
+            one, other = (self.encode_chat([{"role": "user", "content": text}])[::-1] for text in "12")
+        except RedraftError:
+            return []
+        shared = one[: shared_length(one, other)][::-1]
+        return shared if self.backend.decode(shared, skip_special_tokens=False).strip() else []
 
 
-def _is_marker(content: str, special: bool) -> bool:
-    return special or (content.startswith("<") and content.endswith(">"))
+def shared_length(one: Iterable[object], other: Iterable[object]) -> int:
+    """How far two sequences agree."""
+    return sum(takewhile(bool, (mine == theirs for mine, theirs in zip(one, other, strict=False))))
 
 
-def _inside_any(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the gap after the first character of any of the tokens."""
+def first_character_of(tokens: Iterable[str]) -> re.Pattern[str]:
     rests: dict[str, list[str]] = {}
     for token in tokens:
         rests.setdefault(token[0], []).append(re.escape(token[1:]))
-    gaps = [f"(?<={re.escape(first)})(?={'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(gaps) or "(?!)")
+    starts = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(starts) or "(?!)")
 
 
-def _qwen2_backend(folder: Path) -> tokenizers.Tokenizer:
-    """Dream ships only a vocabulary and merges, for a tokenizer class of its own that equals Qwen2's."""
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    )
-    backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = byte_level_splitter(QWEN2_SPLIT)
-    backend.decoder = decoders.ByteLevel()
-    return backend
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves, and the rest, in order, for the characters from U+0100 on."""
+    characters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    unprintable = (byte for byte in range(256) if chr(byte) not in characters)
+    return {each: ord(each) if ord(each) < 256 else next(unprintable) for each in characters}
+
+
+BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 def byte_level_splitter(pattern: str) -> pre_tokenizers.PreTokenizer:

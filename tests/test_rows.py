@@ -1,7 +1,10 @@
 import gzip
 import json
+import lzma
+import zipfile
 
 import datasets
+import pyarrow
 import pytest
 
 from redraft import RedraftError
@@ -26,6 +29,20 @@ def pairs(data, *columns):
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.jsonl", json.dumps(ROWS).encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", CSV.encode("utf-16")),
+        ("a.jsonl", LINES.encode("utf-16")),
+        ("a.jsonl", "".join("\ufeff" + json.dumps(row, indent=1) for row in ROWS).encode()),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}).encode()),
+        ("a.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode()),
+        (
+            "a.json",
+            json.dumps({key: {n: row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}).encode(),
+        ),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
+        ("a.jsonl.xz", lzma.compress(LINES.encode())),
+        ("a.csv", f"Questions; week 3\n\n{CSV}".encode()),
+        ("a.csv", f"Questions,\nExported,today\n,\n{CSV}".encode()),
+        ("a.csv", CSV.replace("007\n", "007,,\nquestion,answer\n").encode()),
         ("a.csv", CSV.replace("n,a", "n, a").replace('",0', '", 0').replace("?,", "?, ").encode()),
         ("a.csv", b"sep=,\n" + CSV.encode()),
         (
@@ -41,6 +58,47 @@ def pairs(data, *columns):
 def test_each_format_gives_the_same_rows(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     assert pairs(tmp_path / name) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("prompt\nZoë said “5 €”".encode("cp1252"), ["Zoë said “5 €”"]),
+        (b"My prompts\nprompt\nwell, no\nquestion", ["well, no", "question"]),
+        (b'prompt\n"well, no"\na; b', ["well, no", "a; b"]),
+        (b",prompt,kind\n0,a,question\n1,b,text", ["a", "b"]),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(content, expected, tmp_path):
+    (tmp_path / "a.csv").write_bytes(content)
+    assert [row.prompt() for row in read_rows(tmp_path / "a.csv")] == expected
+
+
+def test_each_way_that_datasets_stores_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    whole = datasets.Dataset.from_list(ROWS)
+    whole.save_to_disk("saved")
+    datasets.DatasetDict(validation=whole.select([0]), test=whole).save_to_disk("splits")
+    for number in range(2):
+        whole.select([number]).to_csv(f"tables/test-{number}.csv")
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("a.jsonl", LINES)
+    with pyarrow.output_stream("a.jsonl.zst") as compressed:
+        compressed.write(LINES.encode())
+    for data in (
+        "a.jsonl.zst",
+        "saved",
+        "splits::test",
+        "saved/*.arrow",
+        "tables",
+        "tables/test-*.csv",
+        "a.zip",
+    ):
+        assert pairs(data) == PAIRS, data
+    assert pairs("splits::test[1:]") == PAIRS[1:]
+    with pytest.raises(RedraftError, match="has the splits validation, test; name one"):
+        pairs("splits")
 
 
 def test_a_cells_indent_is_kept(tmp_path):
@@ -85,10 +143,13 @@ def test_a_hub_name_goes_to_datasets(name, asked, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"prompt\nwell, no", "line 2: 2 cells under 1 headers"),
+        ("a.csv", b"prompt,id\nwell, no,1", "line 2: 3 cells under 2 headers"),
         ("a.csv", b'prompt\n"open', "check its quotes"),
         ("a.csv", b"prompt,Prompt\na,b", "same name"),
-        ("a.csv", "prompt\né".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "prompt\n你好吗今天怎么样".encode("gbk"), "not UTF-8"),
+        ("a.csv", "prompt\nZoë".encode() + b"\xe9", "not UTF-8"),
+        ("a.xlsx", b"PK", "save its sheet as CSV"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: not JSON"),
         ("a.csv", b"prompt\n", "no rows"),
         ("a.json", b'[\n{"a": 1},\n]', "not JSON"),
         ("a.json", b'["a"]', "row 1: not a JSON object"),

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,12 +14,22 @@ from filelock import FileLock, Timeout
 
 from redraft.errors import RedraftError, require
 
+log = logging.getLogger(__name__)
+
 
 def decode_text(content: bytes, source: object) -> str:
+    """Unicode says what it is. Anything else may be Western text as Excel saves it, or is refused."""
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
-        raise RedraftError(f"{source} is not UTF-8 text; save it as UTF-8") from None
+        from charset_normalizer import from_bytes
+
+        western = from_bytes(content, cp_isolation=["cp1252"]).best()
+        damaged_utf8 = not content.decode(errors="ignore").isascii()
+        require(western is not None and not damaged_utf8, f"{source} is not UTF-8 text; save it as UTF-8")
+        log.warning("%s is not UTF-8, so it is read as Windows-1252", source)
+        text = str(western)
+    return io.StringIO(text, newline=None).read()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Writes a JSONL file of results so that an interrupted job loses nothing and a rerun completes it.
 
-OUTPUT.partial opens with the job's identity. Each later line is [index, row, checksum]. The checksum covers
-the identity too, so every whole line vouches for itself, whatever has become of the others.
+OUTPUT.partial opens with the job's identity. Each later line is [index, row, flagged, checksum]. The checksum
+covers the identity too, so every whole line vouches for itself, whatever has become of the others.
 """
 
 import hashlib
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 JOURNAL_VERSION = 2
 HEADER_START = b'{"format_version"'
-Rows = dict[int, dict[str, Any] | None]
 
 
 class Journal:
@@ -35,8 +34,12 @@ class Journal:
         identity: Identity,
         overwrite: bool = False,
         version_1_jobs: Callable[[], Iterable[object]] = tuple,
+        version_1_holds: Callable[[int], bool] = lambda index: True,
     ) -> None:
-        """`version_1_jobs` gives each way in which Redraft 0.1.0 may have described this same job."""
+        """The last two serve a file that Redraft 0.1.0 began.
+
+        They give each way in which it may have described this job, and whether its row is still the answer.
+        """
         check_output(output, overwrite)
         if not isinstance(identity, dict):
             identity = {"the job": digest(identity)}
@@ -44,20 +47,23 @@ class Journal:
         self.path = output.with_name(output.name + ".partial")
         self.identity = {name: value for name, value in as_stored(identity).items() if value is not None}
         self._seed = zlib.crc32(digest(self.identity).encode())
-        self.rows: Rows = {}
         try:
-            self.rows = self._read(version_1_jobs) if self.path.exists() else {}
+            entries = self._read(version_1_jobs, version_1_holds) if self.path.exists() else []
         except RedraftError:
             if not overwrite:
                 raise
+            entries = []
+        self.rows: dict[int, dict[str, Any] | None] = {index: row for index, row, *_ in entries}
+        # Rows to report on at the end. One that is put here before it is added stays so after a crash.
+        self.flagged: set[int] = {index for index, _, *rest in entries if rest and rest[0]}
         with replacing(self.path) as draft, draft.open("wb") as file:
             file.write(_line({"format_version": JOURNAL_VERSION, "identity": self.identity}))
-            file.writelines(self._entry(index, row) for index, row in self.rows.items())
+            file.writelines(self._entry(at, row, at in self.flagged) for at, row in self.rows.items())
 
     def add(self, index: int, row: dict[str, Any] | None) -> None:
         """None marks an input that is done but gives no row."""
         with self.path.open("ab") as file:
-            file.write(self._entry(index, row))
+            file.write(self._entry(index, row, index in self.flagged))
         self.rows[index] = row
 
     def finish(self) -> None:
@@ -68,24 +74,27 @@ class Journal:
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)
 
-    def _entry(self, index: int, row: object) -> bytes:
-        return _line([index, row, zlib.crc32(_line([index, row]), self._seed)])
+    def _entry(self, index: int, row: object, flagged: bool = False) -> bytes:
+        return _line([index, row, flagged, zlib.crc32(_line([index, row, flagged]), self._seed)])
 
-    def _read(self, version_1_jobs: Callable[[], Iterable[object]]) -> Rows:
-        """The whole rows of this job. Refuses a file that holds another's work."""
+    def _read(
+        self, version_1_jobs: Callable[[], Iterable[object]], version_1_holds: Callable[[int], bool]
+    ) -> list[Any]:
+        """The whole entries of this job. Refuses a file that holds another's work."""
         first, *rest = self.path.read_bytes().split(b"\n")
         lines = rest[:-1]  # a crash may have torn the last one
         header = parsed if isinstance(parsed := _parse(first), dict) else {}
         entries = {line: entry for line in lines if _is_entry(entry := _parse(line))}
-        if header.get("format_version") == 1:
+        is_version_1 = header.get("format_version") == 1
+        if is_version_1:
             own = entries if header.get("job") in map(_version_1_digest, version_1_jobs()) else {}
         else:
-            own = {line: entry for line, entry in entries.items() if line + b"\n" == self._entry(*entry[:2])}
+            own = {line: entry for line, entry in entries.items() if line + b"\n" == self._entry(*entry[:3])}
         if not own:
             self._check_disposable(header, first, has_rows=bool(entries))
         if len(own) < len(lines):
             log.warning("%s is damaged in places; those rows will be redone", self.path)
-        return {entry[0]: entry[1] for entry in own.values()}
+        return [entry for entry in own.values() if not is_version_1 or version_1_holds(entry[0])]
 
     def _check_disposable(self, header: dict[str, Any], first_line: bytes, has_rows: bool) -> None:
         version, afresh = header.get("format_version"), "or pass --overwrite to start afresh"
@@ -109,7 +118,7 @@ class Journal:
 
 
 def _is_entry(parsed: Any) -> bool:
-    return isinstance(parsed, list) and len(parsed) in (2, 3) and type(parsed[0]) is int
+    return isinstance(parsed, list) and len(parsed) in (2, 4) and type(parsed[0]) is int
 
 
 def _parse(line: bytes) -> Any:

@@ -13,13 +13,14 @@ from redraft.cli.flags import (
     Overwrite,
     PromptColumn,
 )
-from redraft.files import check_output
+from redraft.errors import RedraftError
+from redraft.files import claim_output
 from redraft.journal import Journal
-from redraft.rows import Columns, Row, read_rows
+from redraft.rows import Columns, Row, read_conversations
 
 
 def distill(
-    prompts: Annotated[str, Option(help=f"Rows with prompt, question or messages: {ROW_FORMATS}")],
+    prompts: Annotated[str, Option(help=f"Rows with a prompt or messages: {ROW_FORMATS}")],
     output: Annotated[Path, Option(help="JSONL to write, ready for `train`. Rerun to resume.")],
     source: ModelFlags,
     cluster: ClusterFlags,
@@ -35,16 +36,26 @@ def distill(
     from redraft.training.distill import distilled_row
 
     options = parse_options({"decoder": decoder, "max_tokens": max_tokens})
-    check_output(output, overwrite)
-    rows = read_rows(prompts, Columns(prompt_column))
-    job = Job(cluster.load(source), rows, Row.question, options)
-    journal = Journal(
-        output,
-        job.identity() | {"command": "distill"},
-        overwrite,
-        lambda: [["distill", each] for each in job.version_1_identities()],
-    )
-    run_job(job, journal.rows, lambda index, result: journal.add(index, distilled_row(rows[index], result)))
-    journal.finish()
-    dropped = sum(row is None for row in journal.rows.values())
-    print(f"Wrote {len(rows) - dropped} answers to {output}; dropped {dropped} unfinished.", file=sys.stderr)
+    with claim_output(output, overwrite):
+        rows = read_conversations(prompts, Columns(prompt_column))
+        llm = cluster.load(source)
+        job = Job(llm, rows, Row.question if llm.checkpoint.tokenizer.template else Row.plain_prompt, options)
+        journal = Journal(
+            output,
+            job.identity() | {"command": "distill"},
+            overwrite,
+            lambda: [["distill", each] for each in job.version_1_identities()],
+            job.asks_as_version_1,
+        )
+        run_job(
+            job, journal.rows, lambda index, result: journal.add(index, distilled_row(rows[index], result))
+        )
+        dropped = sum(row is None for row in journal.rows.values())
+        if dropped == len(rows):
+            journal.discard()
+            raise RedraftError(
+                f"all {dropped} answers were cut off or empty, so nothing was written; raise --max-tokens"
+            )
+        journal.finish()
+    summary = f"Wrote {len(rows) - dropped} answers to {output}; dropped {dropped} unfinished or empty."
+    print(summary, file=sys.stderr)

@@ -1,22 +1,25 @@
 import json
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite, Raw
+from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite, PromptColumn, Raw
 from redraft.errors import require
-from redraft.files import check_output, decode_text, write_json, write_text
+from redraft.files import claim_output, decode_text, write_json, write_text
 from redraft.journal import Journal
-from redraft.rows import Row, read_rows
+from redraft.rows import Columns, Row, read_conversations
 
 if TYPE_CHECKING:
     from redraft.engine.request import Result
     from redraft.jobs import Job
+    from redraft.llm import LLM
 
 TRACE_VERSION = 1
+Answered = Callable[[int, "Result"], dict[str, Any]]  # the row to write for an input and its result
 
 
 def generate(
@@ -25,6 +28,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="The prompt. Left out, it is read from stdin.")] = None,
     input: Annotated[str | None, Option(help=f"Rows with prompt or messages: {ROW_FORMATS}")] = None,
     output: Annotated[Path | None, Option(help="JSONL to write. Rerun to resume.")] = None,
+    prompt_column: PromptColumn = None,
     overwrite: Overwrite = False,
     as_json: Annotated[bool, Option("--json", help="Give token ids and counts as well as text.")] = False,
     trace: Annotated[Path | None, Option(help="Save every step, as an .html page or as .json.")] = None,
@@ -38,37 +42,42 @@ def generate(
     options = parse_options(given)
     require(prompt is None or input is None, "give a prompt or --input, not both")
     require(not trace or not (input or output), "--trace follows one prompt; leave out --input and --output")
-    for path in filter(None, (output, trace)):
-        check_output(path, overwrite)
-    rows = read_rows(input) if input else [Row({"prompt": _read_prompt(prompt)}, "the prompt")]
-    for row in rows:
-        require(
-            "text" not in row.fields, f'{row.source}: the answer would replace its "text"; rename that field'
-        )
+    require(input or not prompt_column, "--prompt-column needs --input")
+    with claim_output(output or trace, overwrite):
+        if input:
+            rows = read_conversations(input, Columns(prompt_column))
+        else:
+            rows = [Row({"prompt": _read_prompt(prompt)}, "the prompt")]
+        llm, prompt_of = source.load(), Row.raw_prompt if raw else Row.question
+        if input or output:
+            from redraft.jobs import Job
 
-    llm = source.load()
-    prompt_of = Row.prompt if raw else Row.messages
-    if input or output:
-        from redraft.jobs import Job
+            if raw and not llm.tokenizer.template:
+                prompt_of = Row.plain_prompt
+            _answer_rows(Job(llm, rows, prompt_of, options), output, overwrite, as_json)
+        else:
+            _answer_one(llm, prompt_of(rows[0]), given, as_json, trace, overwrite)
 
-        _answer_rows(Job(llm, rows, prompt_of, options), output, overwrite, as_json)
-        return
+
+def _answer_one(
+    llm: "LLM", prompt: Any, given: dict[str, Any], as_json: bool, trace: Path | None, overwrite: bool
+) -> None:
     if sys.stdout.isatty() and not as_json:
         from redraft.cli.live import DraftView
 
-        result = DraftView().show(llm.drafts(prompt_of(rows[0]), **given))
+        result = DraftView().show(llm.drafts(prompt, **given))
     else:
-        [result] = llm.generate([prompt_of(rows[0])], **given)
+        [result] = llm.generate([prompt], **given)
         print(json.dumps(_details(result)) if as_json else result.text)
     if trace and trace.suffix.lower() != ".json":
+        from redraft.decoding import parse_decoder
         from redraft.playground import trace_page
 
-        page = trace_page(
-            rows[0].fields["prompt"], str(options.decoder or llm.decoder), result, llm.checkpoint
-        )
-        write_text(trace, page)
+        asked = prompt if isinstance(prompt, str) else prompt[0]["content"]
+        page = trace_page(asked, str(parse_decoder(given["decoder"] or llm.decoder)), result, llm.checkpoint)
+        write_text(trace, page, overwrite)
     elif trace:
-        write_json(trace, {"format_version": TRACE_VERSION} | asdict(result))
+        write_json(trace, {"format_version": TRACE_VERSION} | asdict(result), overwrite)
 
 
 def _read_prompt(prompt: str | None) -> str:
@@ -80,12 +89,13 @@ def _read_prompt(prompt: str | None) -> str:
 
 
 def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool) -> None:
-    from redraft.cli.progress import run_job
+    answer_key = _answer_key(job.rows)
 
     def answered(index: int, result: "Result") -> dict[str, Any]:
+        added = _details(result) if as_json else {"text": result.text}
+        added = {answer_key: added.pop("text")} | added
         # Whatever the row already has is the user's, and stays.
         fields = job.rows[index].fields
-        added = _details(result) if as_json else {"text": result.text}
         return fields | {key: value for key, value in added.items() if key not in fields}
 
     if output:
@@ -93,23 +103,61 @@ def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool
             output,
             job.identity() | {"command": "generate --json" if as_json else "generate"},
             overwrite,
-            lambda: [[each, as_json] for each in job.version_1_identities()],
+            lambda: [[each, as_json] for each in job.version_1_identities(with_answer=True)],
+            lambda index: job.asks_as_version_1(index, with_answer=True),
         )
-        run_job(job, journal.rows, lambda index, result: journal.add(index, answered(index, result)))
-        journal.finish()
-        return
+        cut_off = _write_rows(job, answered, journal)
+    else:
+        cut_off = _print_rows(job, answered)
+    if cut_off:
+        print(
+            f"redraft: {len(cut_off)} of {len(job.rows)} answers were cut off by --max-tokens or the model's "
+            f"context; the first is for {job.rows[min(cut_off)].source}",
+            file=sys.stderr,
+        )
+
+
+def _answer_key(rows: Sequence[Row]) -> str:
+    key = "text"
+    while any(key in row.fields for row in rows):
+        key = f"generated_{key}"
+    if key != "text":
+        print(f'redraft: the rows have a "text" already, so each answer goes in "{key}"', file=sys.stderr)
+    return key
+
+
+def _write_rows(job: "Job", answered: Answered, journal: Journal) -> set[int]:
+    """Returns the rows whose answers were cut off, in this run or in one that it resumes."""
+    from redraft.cli.progress import run_job
+
+    def save(index: int, result: "Result") -> None:
+        if result.finish_reason == "length":
+            journal.flagged.add(index)
+        journal.add(index, answered(index, result))
+
+    run_job(job, journal.rows, save)
+    journal.finish()
+    return journal.flagged
+
+
+def _print_rows(job: "Job", answered: Answered) -> set[int]:
+    """In the input's order. Returns the rows whose answers were cut off."""
+    from redraft.cli.progress import run_job
 
     early: dict[int, dict[str, Any]] = {}
-    printed = 0
+    printed, cut_off = 0, set()
 
     def print_in_order(index: int, result: "Result") -> None:
         nonlocal printed
         early[index] = answered(index, result)
+        if result.finish_reason == "length":
+            cut_off.add(index)
         while printed in early:
             print(json.dumps(early.pop(printed), default=str), flush=True)
             printed += 1
 
     run_job(job, (), print_in_order)
+    return cut_off
 
 
 def _details(result: "Result") -> dict[str, Any]:

@@ -1,8 +1,10 @@
-"""Progress bars, on stderr and only in a terminal, and tables."""
+"""Progress, on stderr, and tables."""
 
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
+from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -10,9 +12,34 @@ from rich.console import Console
 from redraft.engine.request import Result
 from redraft.jobs import Job
 
+FIRST_LINE_SECONDS = 10  # a short job prints none
+SECONDS_BETWEEN_LINES = 30
 
-def progress_bar() -> progress.Progress:
-    return progress.Progress(
+
+class ProgressBar(progress.Progress):
+    """A bar in a terminal. Where stderr goes to a file or a pipe, a plain line now and then."""
+
+    def __init__(self, *columns: progress.ProgressColumn, **settings: Any) -> None:
+        super().__init__(*columns, **settings)
+        self._next_line: float | None = None
+
+    def start(self) -> None:
+        super().start()
+        self._next_line = self.get_time() + FIRST_LINE_SECONDS
+
+    def update(self, task_id: progress.TaskID, **changes: Any) -> None:  # type: ignore[override]
+        super().update(task_id, **changes)
+        if not self.disable or self._next_line is None or self.get_time() < self._next_line:
+            return
+        self._next_line = self.get_time() + SECONDS_BETWEEN_LINES
+        [task] = (task for task in self.tasks if task.id == task_id)
+        count = f"{task.completed:.0f} of {task.total:.0f}" if task.total else f"{task.completed:.0f}"
+        left = f"{timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+        print(", ".join(filter(None, (count, task.description, left))), file=sys.stderr, flush=True)
+
+
+def progress_bar() -> ProgressBar:
+    return ProgressBar(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.description}", markup=False),
@@ -20,6 +47,7 @@ def progress_bar() -> progress.Progress:
         console=Console(stderr=True),
         disable=not sys.stderr.isatty(),
         redirect_stdout=sys.stdout.isatty(),
+        speed_estimate_period=600,
     )
 
 

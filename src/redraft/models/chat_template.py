@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from redraft.errors import RedraftError, one_line, require
+from redraft.messages import join_parts
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class ChatTemplate:
         """`source` may hold several templates by name. `variables` are what every rendering is given."""
         named = source if isinstance(source, dict) else {}
         self.source = source.get("default") if isinstance(source, dict) else source
-        self._source_for_tools = named.get("tool_use", self.source)
+        self._tool_use = named.get("tool_use", self.source)
         self._variables = variables
         self._reported: set[str] = set()
 
@@ -36,14 +37,14 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
 
         arguments = arguments or {}
-        source = self._source_for_tools if arguments.get("tools") else self.source
+        source = self._source_for(arguments)
         require(source, "this model has no chat template; send raw text (--raw, or LLM.generate)")
         require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
         reserved = ", ".join(RESERVED & arguments.keys())
         require(not reserved, f"{reserved} cannot be passed to the chat template; leave it out")
         conversation = [_checked(message) for message in messages]
         for holder, key in [(arguments, "tools"), *((message, "tool_calls") for message in conversation)]:
-            if holder.get(key) and key not in str(source):
+            if holder.get(key) and not self.reads(key, arguments):
                 self.report_left_out(key)
         try:
             [text], _ = render_jinja_template(
@@ -55,6 +56,9 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RedraftError(f"the chat template refused these messages: {one_line(error)}") from None
         return text
+
+    def reads(self, key: str, arguments: Mapping[str, Any]) -> bool:
+        return key in (self._source_for(arguments) or "")
 
     def markup(self) -> str:
         """What the template writes around the turns of a plain conversation."""
@@ -69,32 +73,24 @@ class ChatTemplate:
             self._reported.add(part)
             log.warning("this model's chat template leaves out %s, so the model will not see that", part)
 
+    def _source_for(self, arguments: Mapping[str, Any]) -> str | None:
+        return self._tool_use if arguments.get("tools") else self.source
+
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
     """A copy in which every string has been changed, however deep it lies."""
     if isinstance(value, Mapping):
-        return {map_text(key, change): map_text(each, change) for key, each in _joined(value).items()}
+        whole = join_parts(value) if "role" in value else value  # a word may be split between two parts
+        return {map_text(key, change): map_text(each, change) for key, each in whole.items()}
     if isinstance(value, list | tuple):
         return [map_text(each, change) for each in value]
     return change(value) if isinstance(value, str) else value
 
 
-def _joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Content that comes in parts, as one text. Other mappings stay as they are."""
-    parts = message.get("content")
-    if "role" not in message or not isinstance(parts, list | tuple):
-        return message
-    require(
-        all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts),
-        "a message holds a part that is not text; these models read only text",
-    )
-    return {**message, "content": "".join(part["text"] for part in parts)}
-
-
 def _checked(message: Mapping[str, Any]) -> dict[str, Any]:
     needs = 'each message needs a "role" and a "content", both text'
     require(isinstance(message, Mapping) and isinstance(message.get("role"), str), needs)
-    checked = dict(_joined(message))
+    checked = join_parts(message)
     if checked.get("content") is None and checked.get("tool_calls"):
         checked["content"] = ""
     require(isinstance(checked.get("content"), str), needs)

@@ -93,6 +93,13 @@ class Tokenizer:
     def encode_reply(self, text: str, limit: int | None = None) -> list[int]:
         return self.encode_rendered(self.escape(text), limit)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Rendered text that follows other text, so that SentencePiece may put no space before it."""
+        if not self._drops_opening_space:
+            return self.encode_rendered(text)
+        # Its vocabularies have no piece that joins a newline to what follows.
+        return self.encode_rendered("\n" + text)[len(self.encode_rendered("\n")) :]
+
     def encode_chat(
         self,
         messages: Messages,

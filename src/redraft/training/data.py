@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from redraft import version_1
 from redraft.errors import require
+from redraft.formats import is_plain_text
 from redraft.models.checkpoint import Checkpoint
-from redraft.rows import Columns, Row, read_rows
-from redraft.training.distill import DISTILLED_KEY, DISTILLED_VERSION
+from redraft.rows import Columns, Row, check_conversations, read_rows
+from redraft.training.examples import Example, ExampleEncoder, is_marked_up
 from redraft.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -19,29 +20,41 @@ log = logging.getLogger(__name__)
 BUCKET_BATCHES = 32
 
 
-class Example(NamedTuple):
-    tokens: NDArray[np.int32]  # the prompt, the reply and the end-of-turn token
-    prompt_length: int
-
-
 def read_examples(data: str, recipe: Recipe, source: Checkpoint, most: int | None = None) -> list[Example]:
-    """An example that is too long is left out and counted: cut short, it would teach the model to stop."""
+    """A reply that is too long is left out and counted: cut short, it would teach the model to stop."""
     rows = read_rows(data, Columns(recipe.prompt_column, recipe.response_column))[:most]
-    examples = [encode_example(row, source) for row in rows]
-    limit = min(recipe.max_length, source.config.context)
-    kept = [example for example in examples if len(example.tokens) <= limit]
-    require(kept, f"every example in {data} is longer than {limit} tokens; raise max_length")
-    if len(kept) < len(examples):
-        log.warning("%s: left out %d examples longer than %d tokens", data, len(examples) - len(kept), limit)
-    return kept
+    if is_plain_text(data):
+        rows = [Row({"text": row.fields["prompt"]}, row.source) for row in rows]
+    check_conversations([row for row in rows if not is_marked_up(row)], data)
+    encoder = ExampleEncoder(source, min(recipe.max_length, source.config.context))
+    examples = []
+    for row in rows:
+        with row.blamed():
+            examples += encoder.encode(row)
+
+    too_long, limit = encoder.too_long, encoder.limit
+    require(
+        examples or not too_long, f"every example in {data} is longer than {limit} tokens; raise max_length"
+    )
+    require(examples, f"every reply in {data} is marked as not to be learnt")
+    if too_long:
+        message = "%s: left out %d examples longer than %d tokens, the first from %s"
+        log.warning(message, data, len(too_long), limit, too_long[0].removeprefix(f"{data}, "))
+    if encoder.unwanted:
+        log.warning("%s: left out %d replies that are marked as not to be learnt", data, encoder.unwanted)
+    return examples
 
 
-def encode_example(row: Row, checkpoint: Checkpoint) -> Example:
-    with row.blamed():
-        require(row.get(DISTILLED_KEY) in (None, DISTILLED_VERSION), "a later Redraft wrote this; upgrade")
-        prompt = checkpoint.tokenizer.encode_chat(row.question())
-        tokens = [*prompt, *checkpoint.tokenizer.encode_reply(row.response()), checkpoint.stop_ids[0]]
-    return Example(np.array(tokens, np.int32), len(prompt))
+def read_version_1_examples(data: str, recipe: Recipe, source: Checkpoint) -> list[Example]:
+    """As a run that Redraft 0.1.0 began has read them, so that it can be finished as it was begun."""
+    encoder, examples = version_1.Encoder(source), []
+    for row in read_rows(data, Columns(recipe.prompt_column, recipe.response_column)):
+        with row.blamed():
+            prompt = encoder.prompt(row)
+            tokens = [*prompt, *encoder.reply(row), source.stop_ids[0]]
+        if len(tokens) <= min(recipe.max_length, source.config.context):
+            examples.append(Example(np.array(tokens, np.int32), len(prompt)))
+    return examples
 
 
 class BatchOrder:

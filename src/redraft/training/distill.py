@@ -10,8 +10,8 @@ DISTILLED_VERSION = 1
 
 
 def distilled_row(row: Row, result: Result) -> dict[str, Any] | None:
-    """None for an unfinished answer, which would teach the model to stop in mid-sentence."""
-    if result.finish_reason != "stop":
+    """None for an unfinished or empty answer, which would teach the model to stop too soon."""
+    if result.finish_reason != "stop" or not result.text.strip():
         return None
     messages = [*row.question(), {"role": "assistant", "content": result.text}]
-    return {DISTILLED_KEY: DISTILLED_VERSION, "messages": messages}
+    return {DISTILLED_KEY: DISTILLED_VERSION, "messages": messages} | row.template_columns()

@@ -147,6 +147,14 @@ def test_reasoning_that_the_template_leaves_out_is_reported(taught, caplog):
     assert "leaves out reasoning_content" in caplog.text
 
 
+def test_a_role_that_the_template_leaves_out_is_reported(taught, caplog):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    taught(
+        {"system": "Answer in French.", "prompt": "Hi", "response": "Salut"}, source=with_template(template)
+    )
+    assert "leaves out system messages" in caplog.text and "user messages" not in caplog.text
+
+
 def test_a_template_that_rewrites_earlier_turns_still_supervises_only_the_reply(taught):
     template = "{% for m in messages %}{{ '!' * (loop.last and m.role == 'user') + m.content }}{% endfor %}"
     assert taught({"messages": turns(*"ab")}, source=with_template(template)) == [("!a", "b<|endoftext|>")]

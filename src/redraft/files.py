@@ -1,6 +1,5 @@
 """Reading text and JSON, and writing so that a crash never leaves half a result."""
 
-import io
 import json
 import logging
 import os
@@ -29,7 +28,7 @@ def decode_text(content: bytes, source: object) -> str:
         require(western is not None and not damaged_utf8, f"{source} is not UTF-8 text; save it as UTF-8")
         log.warning("%s is not UTF-8, so it is read as Windows-1252", source)
         text = str(western)
-    return io.StringIO(text, newline=None).read()
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

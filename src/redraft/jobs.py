@@ -46,13 +46,15 @@ class Job:
     def identity(self) -> Identity:
         """All that decides the results."""
         llm, options = self.llm, self.options
+        # Some templates write today's date into a prompt, and a job may well run past midnight.
+        dated = "strftime_now" in (llm.checkpoint.tokenizer.template or "")
         return (
             model_identity(llm.checkpoint)
             | {"dtype": str(llm.dtype).removeprefix("torch."), "quantize": llm.quantize}
             | settings_identity(options)
             | {"decoder": str(parse_decoder(options.decoder or llm.decoder))}
-            # The prompts as given, since some templates write today's date into their tokens.
-            | {"the rows": digest([row.fields for row in self.rows]), "the prompts": digest(self._asked)}
+            | {"the rows": digest([row.fields for row in self.rows])}
+            | {"the prompts": digest(self._asked if dated else self.prompts)}
         )
 
     def results(

@@ -59,7 +59,14 @@ def test_two_workers_give_what_one_process_gives(cluster, redraft):
     assert redraft(*distill, "--output", "there.jsonl", "--ray", "--workers", 2).status == 0
     assert Path("there.jsonl").read_text() == Path("here.jsonl").read_text()
 
-    assert redraft("eval", "--data", "p.jsonl", "--ray", "--output", "out.json").status == 0
+    assert (
+        redraft("eval", "--model", "tiny", "--data", "p.jsonl", "--ray", "--output", "out.json").status == 0
+    )
     assert json.loads(Path("out.json").read_text())["runs"][0]["metrics"]["accuracy"] > 80
-    assert "room for 2 workers" in redraft("eval", "--data", "p.jsonl", "--ray", "--workers", 3).err
-    assert redraft("eval", "--data", "p.jsonl", "--ray", "--dtype", "int3").err.endswith("float16\n")
+    assert (
+        "room for 2 workers"
+        in redraft("eval", "--model", "tiny", "--data", "p.jsonl", "--ray", "--workers", 3).err
+    )
+    assert redraft("eval", "--model", "tiny", "--data", "p.jsonl", "--ray", "--dtype", "int3").err.endswith(
+        "float16\n"
+    )

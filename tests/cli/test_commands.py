@@ -9,6 +9,7 @@ import pytest
 
 from redraft import LLM
 from redraft.cli.live import printable
+from redraft.cli.progress import progress_bar
 from redraft.engine.engine import Engine
 from redraft.journal import Journal
 from support import GOLDEN, write_rows
@@ -21,17 +22,16 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_a_pipe_gets_the_text_alone_and_stderr_one_line_about_the_toy(redraft):
-    [expected] = LLM().chat([{"role": "user", "content": QUESTION}])
-    for outcome in (redraft("generate", QUESTION), redraft("generate", stdin=QUESTION.encode() + b"\r\n")):
-        assert outcome[:2] == (0, expected.text + "\n")
-        assert outcome.err.count("\n") == 1 and "--model" in outcome.err
-    assert redraft("generate", QUESTION, "--model", "tiny").err == ""
+def test_a_pipe_gets_the_text_alone(redraft):
+    [expected] = LLM("tiny").chat([{"role": "user", "content": QUESTION}])
+    command = ["generate", "--model", "tiny"]
+    for outcome in (redraft(*command, QUESTION), redraft(*command, stdin=QUESTION.encode() + b"\r\n")):
+        assert outcome == (0, expected.text + "\n", "")
 
 
 def test_a_terminal_gets_the_live_draft_and_then_the_answer():
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "redraft", "generate", QUESTION, "--decoder", "vanilla"]
+    command = [sys.executable, "-m", "redraft", "generate", QUESTION, "--model=tiny", "--decoder=vanilla"]
     with subprocess.Popen(
         command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
     ) as process:
@@ -131,10 +131,58 @@ def test_a_full_disk_loses_nothing_and_a_rerun_completes(redraft, tmp_path, monk
 )
 def test_bad_input_gets_one_line(arguments, content, message, redraft, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(content)
-    outcome = redraft("generate", *arguments)
+    outcome = redraft("generate", "--model", "tiny", *arguments)
     assert outcome.status and not outcome.out
     assert message in outcome.err and outcome.err.count("\n") == 1
     assert (tmp_path / "in.jsonl").read_bytes() == content
+
+
+def test_answers_that_were_cut_off_are_counted(redraft, tmp_path):
+    write_rows(tmp_path / "in.jsonl", [{"prompt": QUESTION}] * 2)
+    command = ["generate", "--model", "tiny", "--input", "in.jsonl"]
+    assert "2 of 2 answers were cut off" in redraft(*command, "--max-tokens", 8).err
+    assert redraft(*command).err == ""
+
+
+def test_generate_reads_columns_as_train_does(redraft, tmp_path):
+    write_rows(tmp_path / "in.jsonl", [{"system": "s", "text": "a", "note": "b"}])
+    llm, command = LLM(GOLDEN / "sdar"), ["generate", "--input", "in.jsonl", *SMALL]
+    for flags, prompt in [
+        ([], [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}]),
+        (["--raw", "--prompt-column", "{note}: {text}"], "s\n\nb: a"),
+    ]:
+        row, [expected] = (
+            json.loads(redraft(*command, *flags, "--json").out),
+            llm.generate([prompt], max_tokens=8),
+        )
+        assert (row["text"], row["generated_text"]) == ("a", expected.text)
+        assert (row["token_ids"], row["prompt_tokens"]) == (expected.token_ids, expected.prompt_tokens)
+
+
+def test_a_huge_prompt_is_refused_by_its_line(redraft, tmp_path):
+    write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}, {"prompt": "word " * 10**6}])
+    outcome = redraft("generate", "--model", "tiny", "--input", "in.jsonl")
+    assert outcome.status == 1 and "line 2: the prompt's 5,000,0" in outcome.err
+
+
+def test_distilling_nothing_is_an_error(redraft, tmp_path):
+    write_rows(tmp_path / "p.jsonl", [{"prompt": QUESTION}])
+    outcome = redraft(
+        "distill", "--model", "tiny", "--prompts", "p.jsonl", "--output", "d", "--max-tokens", 16
+    )
+    assert outcome.status == 1 and "raise --max-tokens" in outcome.err
+    assert [path.name for path in tmp_path.iterdir()] == ["p.jsonl"]
+
+
+def test_redirected_progress_is_a_plain_line_now_and_then(capsys):
+    bar, now = progress_bar(), 0
+    bar.get_time = lambda: now
+    with bar:
+        task = bar.add_task("", total=10)
+        for now in range(5, 55, 5):
+            bar.update(task, advance=1, description=f"at {now} s")
+    lines = capsys.readouterr().err.splitlines()
+    assert lines == ["2 of 10, at 10 s, 0:00:40 left", "8 of 10, at 40 s, 0:00:10 left"]
 
 
 def test_distill_train_generate(redraft, tmp_path):

@@ -1,6 +1,7 @@
 """A conversation as text, through a checkpoint's chat template."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -55,6 +56,11 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RedraftError(f"the chat template refused these messages: {one_line(error)}") from None
+        for message in conversation:
+            # A template may trim text or quote it, and rightly leaves out earlier replies' reasoning.
+            longest_word = max(re.findall("[A-Za-z]+", message["content"][:200]), key=len, default="")
+            if message["role"] != "assistant" and longest_word not in text:
+                self.report_left_out(f"{message['role']} messages")
         return text
 
     def reads(self, key: str, arguments: Mapping[str, Any]) -> bool:

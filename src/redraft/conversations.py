@@ -92,7 +92,7 @@ class Layout:
         name = self.columns.names[0] if self.columns.prompt else self._find(MESSAGES) or self._find(PROMPT)
         if not name and isinstance(self.fields.get("chosen"), list):
             name = "chosen"  # a preference pair whose prompt lies within its answers
-        if name not in self.fields or PLACEHOLDER.search(self.columns.prompt or ""):
+        if name is None or name not in self.fields or PLACEHOLDER.search(self.columns.prompt or ""):
             return []
         if name not in MESSAGES and not isinstance(self.fields[name], list | dict):
             return []

@@ -87,7 +87,7 @@ class Journal:
         entries = {line: entry for line in lines if _is_entry(entry := _parse(line))}
         is_version_1 = header.get("format_version") == 1
         if is_version_1:
-            own = entries if header.get("job") in map(_version_1_digest, version_1_jobs()) else {}
+            own = entries if str(header.get("job")) in map(_version_1_digest, version_1_jobs()) else {}
         else:
             own = {line: entry for line, entry in entries.items() if line + b"\n" == self._entry(*entry[:3])}
         if not own:

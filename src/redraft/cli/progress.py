@@ -27,7 +27,7 @@ class ProgressBar(progress.Progress):
         super().start()
         self._next_line = self.get_time() + FIRST_LINE_SECONDS
 
-    def update(self, task_id: progress.TaskID, **changes: Any) -> None:  # type: ignore[override]
+    def update(self, task_id: progress.TaskID, **changes: Any) -> None:
         super().update(task_id, **changes)
         if not self.disable or self._next_line is None or self.get_time() < self._next_line:
             return

@@ -156,7 +156,7 @@ class Tokenizer:
 
     def token_bytes(self, index: int) -> bytes:
         """What the token adds to the text, as UTF-8. It may be a part of a character."""
-        token, text = self.backend.id_to_token(index), self.decode([index], continues=True)
+        token, text = self.backend.id_to_token(index) or "", self.decode([index], continues=True)
         if "\ufffd" not in text or "\ufffd" in token:
             return text.encode()
         if byte := BYTE_TOKEN.fullmatch(token):
@@ -191,7 +191,9 @@ class Tokenizer:
         # Any that were matched after the normalizer would be whole again by then.
         backend.add_tokens(
             [
-                tokenizers.AddedToken(**token.__getstate__() | {"normalized": False})
+                tokenizers.AddedToken(
+                    token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
                 for token in self.added_tokens.values()
                 if token.normalized and self._control.match(token.content)
             ]

@@ -147,7 +147,8 @@ class ExampleEncoder:
 
     def _marked_up(self, row: Row) -> Iterator[Example]:
         """Token ids with labels or a mask, or Axolotl's segments. Each run of tokens to learn is a reply."""
-        tokens, learnt = row.get("input_ids") or [], []
+        tokens = row.get("input_ids") or []
+        learnt: list[Any] = []
         if not tokens:
             for segment in row.need("segments"):
                 fits = (

@@ -241,3 +241,11 @@ def test_suffix_masks_run_to_the_blocks_end_unless_they_have_gaps():
         return (np.sort(blocks, axis=1) == blocks).all()
 
     assert unbroken() and not unbroken(suffix_gaps=1)
+
+
+@pytest.mark.parametrize("objective", ["masked", "mdlm", "oput", "dparallel"])
+@pytest.mark.parametrize("family", ["dream", "llada2_moe"])
+def test_a_piece_of_a_longer_text_teaches_no_end_token(family, objective):
+    source, piece = trainable(family)[0], Example(np.arange(5, dtype=np.int32), 1, finished=False)
+    examples = noiser(source, objective=objective, mask_ratio=[1, 1]).noise(piece, (), 4)
+    assert np.flatnonzero(sum(example.weights for example in examples)).tolist() == [1, 2, 3, 4]

@@ -7,11 +7,15 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from redraft import LLM
 from redraft.training.recipe import load_recipe
+from redraft.training.team import Team
 from redraft.training.trainer import Trainer
 from support import wait_until
 
@@ -47,6 +51,34 @@ def test_two_processes_equal_one_and_either_resumes_the_other(family, given, set
     assert finished.stderr.count("Wrote") == 1
     assert len(list(Trainer(load_recipe(**settings(family, "two", **given))).run())) == 1
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=5e-5, rtol=0)
+
+
+def test_sharded_mixed_precision_follows_one_process(settings, tmp_path):
+    given = {"precision": "bfloat16", "gradient_checkpointing": True, "objective": "masked", "steps": 2}
+    given |= {"micro_batch_size": 1, "warmup": 0}
+    list(Trainer(load_recipe(**settings("llada2_moe", "one", **given))).run())
+    two = command(settings("llada2_moe", "two", **given), tmp_path, TORCHRUN)
+    finished = subprocess.run(two, env=ENVIRONMENT, capture_output=True, text=True, timeout=200)
+    assert finished.returncode == 0, finished.stderr
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
+
+
+def test_shards_are_gathered_in_bfloat16_except_for_norms_and_routers(recipe):
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        team = Team("cpu")
+        team.size, team.mesh = 2, init_device_mesh("cpu", (2,))
+        trainer = Trainer(recipe("llada2_moe", precision="bfloat16"), team)
+        layer = trainer.student.model.layers[1]
+        modules = (layer.attention.qkv, layer.mlp_norm, layer.mlp.router)
+        in_use = {}
+        for module in modules:
+            module.register_forward_pre_hook(lambda module, _: in_use.update({module: module.weight.dtype}))
+        trainer.closing_report()
+        assert [in_use[module] for module in modules] == [torch.bfloat16, torch.float32, torch.float32]
+        assert {each.dtype for each in trainer.student.trained().values()} == {torch.float32}
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_killed_run_can_be_served_and_resumes_to_the_same_weights(settings, tmp_path):

@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -150,6 +152,24 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_state(recipe
     with pytest.raises(RedraftError, match="not finite at step 2"):
         next(run)
     assert LLM(tmp_path / "out").logits([1, 2]).isfinite().all()
+
+
+def test_validation_gives_back_the_model_that_it_loads(recipe, tmp_path, monkeypatch):
+    served = []
+
+    def watched(*arguments, **settings):
+        llm = LLM(*arguments, **settings)
+        served.extend(weakref.ref(each) for each in (llm.engine.runner, llm.engine.runner.model))
+        return llm
+
+    monkeypatch.setattr("redraft.training.validation.LLM", watched)
+    trainer = Trainer(recipe(steps=1, validation_data=str(tmp_path / "data.jsonl"), validation_count=1))
+    gc.disable()
+    try:
+        list(trainer.run())
+        assert served and not any(reference() for reference in served)
+    finally:
+        gc.enable()
 
 
 def test_long_examples_are_counted_not_cut(recipe, caplog):

@@ -13,4 +13,4 @@ def convert(
     from redraft.training.convert import convert
 
     convert(model, output, block_size)
-    print(f"Wrote {output}. Next: redraft distill, then redraft train --objective masked.")
+    print(f"Wrote {output}. Next: redraft distill, then redraft train.")

@@ -16,7 +16,7 @@ class RecipeFlags:
     )
     output: Annotated[str | None, Option(help="The folder to write. Rerun to resume.")] = None
     objective: Annotated[
-        str | None, Option(help="oput, masked, mdlm, uniform or dparallel.  [default: oput]")
+        str | None, Option(help="oput, masked, mdlm, uniform or dparallel.  [default: what fits the model]")
     ] = None
     prompt_column: PromptColumn = None
     response_column: ResponseColumn = None

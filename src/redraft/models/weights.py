@@ -51,6 +51,16 @@ class StoredWeights:
         # Only through a mapping does safetensors read less than the whole tensor.
         target.copy_(safe_open(path, "pt").get_slice(name)[part] if part else file.get_tensor(name))
 
+    def read(self, name: str) -> Tensor:
+        return self._files[name][1].get_tensor(name)
+
+    def same(self, first: str, second: str) -> bool:
+        return first in self.shapes and second in self.shapes and self.read(first).equal(self.read(second))
+
+    def hide(self, name: str) -> None:
+        """From whatever loads these weights in this process."""
+        self.shapes = {other: shape for other, shape in self.shapes.items() if other != name}
+
 
 class RandomWeights:
     """Seeded by name, so that the values do not depend on the order of loading."""

@@ -7,7 +7,7 @@ import torch
 
 from redraft.errors import require
 from redraft.files import new_folder, read_json, write_json
-from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, open_checkpoint
+from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, describe_checkpoint
 from redraft.models.tokenizer import MASK_NAMES
 from redraft.models.weights import StoredWeights, read_all
 from redraft.training.output import copy_description, save_weights
@@ -22,12 +22,12 @@ def convert(model: str, output: Path, block_size: int = 32) -> None:
     In blocks of 1 the result is the model that it was, so that is how it decodes until it has been trained.
     """
     require(block_size > 1, f"block_size must be at least 2, not {block_size}")
-    source = open_checkpoint(model)
+    source = describe_checkpoint(model)
     require(source.config.mask_id is None, f"{source.name} is a diffusion model already; go on to train")
-    require((source.folder / "tokenizer.json").exists(), f"{source.name} has no tokenizer.json; save it anew")
-    weights = StoredWeights(source.folder)
     with new_folder(output) as folder:
+        weights = StoredWeights(source.with_weights().folder)
         copy_description(source.folder, folder)
+        source.tokenizer.save_backend(folder / "tokenizer.json")
         mask_id, known = _add_mask(folder), source.config.vocab_size
         vocab_size = known if mask_id < known else (mask_id // VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE
 
@@ -50,8 +50,6 @@ def convert(model: str, output: Path, block_size: int = 32) -> None:
 def _add_mask(folder: Path) -> int:
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     settings = read_json(folder / "tokenizer_config.json")
-    declared = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    backend.add_tokens([tokenizers.AddedToken(**token) for _, token in declared])  # their ids are taken
     backend.add_special_tokens([MASK])
     backend.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", settings | {"mask_token": MASK})

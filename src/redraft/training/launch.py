@@ -5,16 +5,17 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from rich.progress import Progress as ProgressBar
 
-from redraft.errors import RedraftError
+from redraft.errors import require
+from redraft.files import locked
 from redraft.training.curves import recording
 from redraft.training.loop import Settings, TrainingLoop
+from redraft.training.state import STATE_FILE
 from redraft.training.team import Team
 
 # A log has no bar, so it gets a line as often as this, and one soon after the start.
@@ -43,26 +44,29 @@ def launch(
                 _run_and_show(trainer, bar, say)
             else:
                 deque(trainer.run(), maxlen=0)
-        if team.any(trainer.stop_requested):
-            say(
-                f"Stopped at step {trainer.step} of {trainer.steps} and saved in {recipe.output}; "
-                "the same command carries on"
-            )
-            return 128 + (received[0] if received else signal.SIGTERM)
-        for line in trainer.closing_report():
+        stopped = team.any(trainer.stop_requested)
+        farewell = (
+            f"Stopped at step {trainer.step} of {trainer.steps} and saved in {recipe.output}; "
+            "the same command carries on"
+        )
+        for line in [farewell] if stopped else trainer.closing_report():
             say(line)
     team.disband()
-    return 0
+    return 128 + next(iter(received), signal.SIGTERM) if stopped else 0
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    folder = folder.resolve()
+    """A run that is refused leaves no folder behind."""
+    require(not folder.is_file(), f"{folder} is a file; choose a folder as the output")
+    new = not folder.exists()
     try:
-        with FileLock(folder.with_name(f".{folder.name}.lock"), blocking=False):
+        with locked(folder / STATE_FILE, shown_as=folder):
             yield
-    except Timeout:
-        raise RedraftError(f"another run is writing {folder}; stop it or choose another output") from None
+    finally:
+        if new:
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
 
 
 @contextmanager
@@ -88,16 +92,18 @@ def _run_and_show(trainer: TrainingLoop[Any], bar: ProgressBar, say: Callable[[s
     losses: deque[float] = deque(maxlen=LOSSES_AVERAGED)
     tokens, start, first_step = 0, time.perf_counter(), trainer.step
     next_line = start + SECONDS_BETWEEN_LINES
-    with bar:
+    watched = bar.console.is_terminal
+    with bar if watched else nullcontext():
         task = bar.add_task("", total=trainer.steps, completed=trainer.step)
         for progress in recording(trainer):
             now = time.perf_counter()
             losses.append(progress.loss)
             tokens += progress.tokens
             status = f"loss {statistics.fmean(losses):.4f}, {tokens / (now - start):,.0f} tokens/s"
-            bar.update(task, completed=progress.step, description=status)
+            if watched:
+                bar.update(task, completed=progress.step, description=status)
             due = now >= next_line or progress.step == first_step + FIRST_LINE_AFTER_STEPS
-            if progress.saved or (bar.disable and due):
+            if progress.saved or (due and not watched):
                 scores = (
                     f"{name.replace('_', ' ')} {value:.4g}" for name, value in progress.validation.items()
                 )

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from redraft.devices import has_fast_bfloat16
 from redraft.errors import require
 from redraft.training.optimizer import Optimizer
 from redraft.training.settings import LoopSettings
-from redraft.training.state import SavedState
+from redraft.training.state import load_state, require_same_run, run_identity, save_state
 from redraft.training.team import Team
 
 Settings = TypeVar("Settings", bound=LoopSettings)
@@ -37,16 +37,18 @@ class TrainingLoop(ABC, Generic[Settings]):
         self.output = Path(recipe.output)
         automatic = recipe.precision == "auto"
         self.mixed = has_fast_bfloat16(self.team.device) if automatic else recipe.precision == "bfloat16"
+        self.resumed = load_state(self.output, self.OWN_FOLDERS)
         self.step = 0
         self.stop_requested = False  # set it to have `run` save and return after the step under way
 
     def open_output(self, **contents: object) -> None:
         """Refuses an output that holds anything but this same run.
 
-        `contents` are digests of what the run reads. Each stands in for the setting of its name, if any.
+        `contents` are digests of the model and the data. Each stands in for any setting of its name.
         """
-        self.state = SavedState(self.recipe, contents)
-        self.resumed: dict[str, Any] | None = self.state.load(self.OWN_FOLDERS)
+        self.identity = run_identity(self.recipe, contents)
+        if self.resumed:
+            require_same_run(self.resumed, self.recipe, self.identity)
 
     def start(self, parameters: dict[str, nn.Parameter], steps: int) -> None:
         """Sets up the optimizer, and takes it and `parameters` to the last save, if there is one."""
@@ -106,7 +108,7 @@ class TrainingLoop(ABC, Generic[Settings]):
             if leads:
                 finite = all(tensor.isfinite().all() for tensor in weights.values())
                 _require_finite(finite, "the weights are", self.step)
-                self.state.save(state)
+                save_state(self.output, self.identity, state)
                 self.write_checkpoint(weights)
 
 

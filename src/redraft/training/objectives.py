@@ -76,6 +76,8 @@ class Noiser:
         clean = np.full(grid.end(supervised_end - 1), self.source.stop_ids[-1])
         clean[:end] = example.tokens
         positions = np.arange(len(clean))
+        if not example.finished:  # a piece of a longer text, which must not teach the model to stop there
+            supervised_end = end
         if config.attention == "full":
             windows = BlockGrid(len(clean) - start, start)
         blank = Noised(clean, clean, positions < 0, np.zeros(len(clean)), start, grid, windows)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from redraft.errors import RedraftError
-from redraft.files import copy_file, replacing, write_json
+from redraft.files import copy_file, read_json, replacing, write_json
 from redraft.models.checkpoint import (
     DESCRIPTION_FILES,
     RECORD_FILE,
@@ -17,12 +17,19 @@ from redraft.models.checkpoint import (
     Checkpoint,
 )
 
+TYING_KEYS = ("tie_word_embeddings", "weight_tying")
 
-def copy_description(source: Path, target: Path) -> None:
-    """The family's modelling code goes along unread, since other tools cannot load the weights without it."""
-    for path in [*(source / name for name in DESCRIPTION_FILES), *source.glob("*.py")]:
-        if path.exists():
-            copy_file(path, target / path.name)
+
+def copy_description(source: Path, target: Path, config: dict[str, Any] | None = None) -> None:
+    """`config` holds changes to config.json.
+
+    The family's modelling code goes along unread, since other tools cannot load the weights without it.
+    """
+    for name in [*DESCRIPTION_FILES, *(path.name for path in source.glob("*.py"))]:
+        if name == "config.json" and config:
+            write_json(target / name, read_json(source / name) | config)
+        elif (source / name).exists():
+            copy_file(source / name, target / name)
 
 
 def save_weights(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -37,7 +44,10 @@ def save_checkpoint(
     tensors: dict[str, Tensor], source: Checkpoint, folder: Path, record: dict[str, Any]
 ) -> None:
     """The record goes first: weights without it would be decoded under the family's traits, not their own."""
-    copy_description(source.folder, folder)
+    declared = read_json(source.folder / "config.json")
+    # Other loaders drop a stored head if the config calls it tied.
+    untied = {key: False for key in TYING_KEYS if declared.get(key) and not source.config.tied}
+    copy_description(source.folder, folder, untied)
     traits = {key: getattr(source.config, key) for key in RECORDED_TRAITS}
     write_json(folder / RECORD_FILE, {"format_version": RECORD_VERSION} | traits | record)
     save_weights(tensors, folder)

@@ -10,8 +10,8 @@ from redraft.settings import check_range, check_types
 class LoopSettings:
     """docs/training.md explains each setting."""
 
-    # A run may be lengthened or moved. Any other change would make it a different run.
-    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = ("steps", "output", "save_every", "device")
+    # A run may be lengthened or moved, and its model counts by content. Any other change makes another run.
+    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = ("model", "steps", "output", "save_every", "device")
 
     model: str
     output: str

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from redraft.errors import needs_extra
 from redraft.models.checkpoint import Checkpoint
-from redraft.models.layers import Linear
+from redraft.models.layers import Linear, RMSNorm, Router
 from redraft.models.loader import build_empty, load_model
 from redraft.models.transformer import Transformer
 from redraft.models.weights import Weights
@@ -37,13 +37,17 @@ class Student(nn.Module):
                 layer.forward = torch.compile(layer.forward, dynamic=True)
             if recomputes:
                 layer.forward = partial(recompute, layer.forward, use_reentrant=False)
-            team.shard(layer)
+            for module in layer.modules():
+                # These compute in float32, so they are gathered apart from the layer's matrices.
+                if mixed and isinstance(module, RMSNorm | Router):
+                    team.shard(module)
+            team.shard(layer, in_bfloat16=mixed)
 
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(recipe.seed)  # for the adapters
             self.model = load_model(
                 source.config, source.family.names, weights, team.device,
-                held_dtype(recipe, weights, mixed), finish_layer=prepare,
+                held_dtype(recipe, weights.dtype, mixed), finish_layer=prepare,
             )  # fmt: skip
         for part in (self.model.embedding, self.model.norm, self.model.head):
             part.requires_grad_(not recipe.lora_rank)
@@ -56,10 +60,14 @@ class Student(nn.Module):
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
+    def reshard_if_gathered(self) -> None:
+        """A forward with no backward leaves the outermost weights gathered."""
+        if isinstance(self, FSDPModule):
+            self.reshard()
+
     def merged(self) -> Iterator[tuple[str, Tensor]]:
         """The plain model's tensors, with any adapters added in. The student itself stays as it is."""
-        if isinstance(self, FSDPModule):
-            self.reshard()  # a forward with no backward leaves them gathered
+        self.reshard_if_gathered()
         for key in build_empty(self.model.config).state_dict():
             path, _, kind = key.rpartition(".")
             module = self.model.get_submodule(path)
@@ -69,9 +77,9 @@ class Student(nn.Module):
             yield key, tensor
 
 
-def held_dtype(recipe: Recipe, weights: Weights, mixed: bool) -> torch.dtype:
+def held_dtype(recipe: Recipe, stored: torch.dtype, mixed: bool) -> torch.dtype:
     """Trained weights are float32, since a learning rate of 2e-6 would vanish in bfloat16."""
-    frozen_in_16_bits = recipe.lora_rank and mixed and weights.dtype == torch.bfloat16
+    frozen_in_16_bits = recipe.lora_rank and mixed and stored == torch.bfloat16
     return torch.bfloat16 if frozen_in_16_bits else torch.float32
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from redraft.devices import least_over_ranks, pick_device
@@ -41,10 +41,18 @@ class Team:
         if self.size > 1:
             dist.destroy_process_group()
 
-    def shard(self, module: nn.Module) -> None:
-        """FSDP2: each process keeps a slice of the weights, and gathers the rest while it uses them."""
+    def shard(self, module: nn.Module, in_bfloat16: bool = False) -> None:
+        """FSDP2: each process keeps a slice of the weights, and gathers the rest while it uses them.
+
+        `in_bfloat16` halves what is gathered. The slices and the gradients' sum stay float32.
+        """
         if self.size > 1:
-            fully_shard(module, mesh=self.mesh)
+            policy = MixedPrecisionPolicy(
+                param_dtype=torch.bfloat16 if in_bfloat16 else None,
+                reduce_dtype=torch.float32,
+                cast_forward_inputs=False,  # the residual stream is float32 in every precision
+            )
+            fully_shard(module, mesh=self.mesh, mp_policy=policy)
 
     def total(self, values: Tensor) -> Tensor:
         if self.size > 1:

@@ -1,32 +1,36 @@
 """Fine-tunes a diffusion model, for every objective and family."""
 
+import hashlib
 import math
 import os
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from redraft.decoding import parse_decoder
 from redraft.devices import usable_memory
-from redraft.errors import require
-from redraft.models.checkpoint import Checkpoint, open_checkpoint, with_traits
+from redraft.files import read_json
+from redraft.identity import DIGEST_PREFIX, model_identity
+from redraft.models.checkpoint import RECORD_FILE, Checkpoint, describe_checkpoint
 from redraft.models.layout import published_tensors
 from redraft.models.loader import build_empty
 from redraft.models.weights import StoredWeights, Weights
+from redraft.training import version1
 from redraft.training.batch import Noised
-from redraft.training.data import BatchOrder, read_examples
+from redraft.training.comparison import draw_tokens, is_worse, next_token_losses
+from redraft.training.data import BatchOrder, Example, read_examples, read_version_1_examples
 from redraft.training.lesson import Lessons
 from redraft.training.loop import TrainingLoop
 from redraft.training.loss import LOGITS_AT_ONCE, loss
 from redraft.training.memory import Budget
 from redraft.training.output import save_checkpoint
-from redraft.training.recipe import Recipe
+from redraft.training.recipe import OBJECTIVE_DEFAULTS, Recipe
+from redraft.training.source import settle_tied_head, with_fitting_objective, with_target_traits
 from redraft.training.student import Student, held_dtype
 from redraft.training.team import Team
 from redraft.training.validation import decode_and_score
@@ -37,37 +41,75 @@ LEARNT_DECODERS = {"oput": "spd:threshold=0.5", "uniform": "spd:threshold=0.5", 
 class Trainer(TrainingLoop[Recipe]):
     def __init__(self, recipe: Recipe, team: Team | None = None) -> None:
         super().__init__(recipe, team)
-        self.source, weights = self.open_source()
-        self.stored_dtype = weights.dtype
+        saved = self.resumed or {}
+        earlier = saved.get("identity", {})
+        self.source = self.describe_source()
+        self.target = with_target_traits(self.source, recipe)
+        if earlier.get("objective") in OBJECTIVE_DEFAULTS and "objective" not in recipe.given:
+            self.recipe = recipe = recipe.with_objective(earlier["objective"])
+        else:
+            self.recipe = recipe = with_fitting_objective(recipe, self.source, self.target)
         best = LEARNT_DECODERS.get(recipe.objective, self.source.family.safe_decoder)
         self.decoder = str(parse_decoder(recipe.decoder or ("redraft" if max(recipe.windows) > 1 else best)))
-        self.examples = read_examples(recipe.data, recipe, self.source)
-        self.held_out = []
+
+        data = self._read_data(earlier.get("data"))
+        self.order = BatchOrder(self.examples, recipe.batch_size, recipe.copies, recipe.seed)
+        steps = recipe.steps or max(math.ceil(recipe.epochs * self.order.per_epoch), 1)
+        if not self.source.downloaded:
+            self._budget(self.source.declared_dtype).plan()  # refuses a run that cannot fit
+        weights = self.open_weights()
+        self.open_output(data=data, **model_identity(self.target))
+        self._load_student(weights, head_was_trained_apart="head.weight" in saved.get("model", {}))
+
+        # Until `start`, the student is still the source, even if the run is being resumed.
+        configs = (self.source.config, self.target.config)
+        self.draws = draw_tokens(self.held_out or self.examples, configs, steps * recipe.batch_size)
+        self.source_losses = self._next_token_losses(self.source)
+        self.scores: dict[str, float] = {}  # the latest validation's
+        self.start(self.student.trained(), steps)
+        if saved.get("format_version") == 1 and recipe.lora_rank:
+            weights_now = self.collect_weights()
+            with self.team.leader_only() as leads:
+                if leads:
+                    version1.require_same_base(self._published(weights_now), self.output, self.step)
+
+    def describe_source(self) -> Checkpoint:
+        """A trait that the source leaves open is the recipe's, or else the one that this run began with."""
+        chosen = {key: value for key, value in asdict(self.recipe).items() if value is not None}
+        assumed = read_json(self.output / RECORD_FILE) | chosen
+        return describe_checkpoint(self.recipe.model, with_code=True, assumed=assumed)
+
+    def open_weights(self) -> Weights:
+        return StoredWeights(self.source.with_weights().folder)
+
+    def _read_data(self, saved_digest: object) -> object:
+        """Returns the examples' digest."""
+        recipe = self.recipe
+        self.held_out: list[Example] = []
         if recipe.validation_data:
             self.held_out = read_examples(
-                recipe.validation_data, recipe, self.source, recipe.validation_count
+                recipe.validation_data, recipe, self.target, recipe.validation_count
             )
-        self.open_output(data=zlib.crc32(np.concatenate([example.tokens for example in self.examples]).data))
-        self.order = BatchOrder(self.examples, recipe.batch_size, recipe.copies, recipe.seed)
+        if isinstance(saved_digest, int):  # the run began with a checksum, and goes on reading as it did then
+            self.examples = read_version_1_examples(recipe.data, recipe, self.target)
+            return version1.data_checksum(self.examples)
+        self.examples = read_examples(recipe.data, recipe, self.target)
+        digest = hashlib.sha256()
+        for tokens, *bounds in self.examples:
+            digest.update(repr([len(tokens), *bounds]).encode() + tokens.tobytes())
+        return DIGEST_PREFIX + digest.hexdigest()
 
-        self.budget = self._budget(weights, self.mixed)
+    def _load_student(self, weights: Weights, head_was_trained_apart: bool) -> None:
+        recipe, stored = self.recipe, set(weights.shapes)
+        if isinstance(weights, StoredWeights):
+            self.target = settle_tied_head(self.target, weights, head_was_trained_apart)
+        self.stored_dtype, self.head_copies = weights.dtype, stored - weights.shapes.keys()
+        self.budget = self._budget(weights.dtype)
         self.plan = self.budget.plan()
         self.student = Student(
-            self.source, weights, recipe, self.team, self.mixed, self.plan.gradient_checkpointing
+            self.target, weights, recipe, self.team, self.mixed, self.plan.gradient_checkpointing
         )
-        self.lessons = Lessons(recipe, self.source, self.student, self.team, self.plan.micro_batch_size)
-        steps = recipe.steps or max(math.ceil(recipe.epochs * self.order.per_epoch), 1)
-        self.start(self.student.trained(), steps)
-
-    def open_source(self) -> tuple[Checkpoint, Weights]:
-        recipe, source = self.recipe, open_checkpoint(self.recipe.model, with_code=True)
-        require(
-            source.config.mask_id is not None, f"{source.name} is autoregressive; run redraft convert first"
-        )
-        block_size = recipe.block_size or source.record.get("training_block_size")
-        config = with_traits(source.config, {"block_size": block_size, "attention": recipe.attention})
-        require(config.attention != "full" or recipe.windows == (1,), "windows needs a block-causal model")
-        return replace(source, config=config), StoredWeights(source.folder)
+        self.lessons = Lessons(recipe, self.target, self.student, self.team, self.plan.micro_batch_size)
 
     def accumulate_gradients(self) -> tuple[Tensor, int]:
         indices, team = self.order[self.step], self.team
@@ -83,11 +125,8 @@ class Trainer(TrainingLoop[Recipe]):
     def validate(self) -> dict[str, float]:
         if not self.held_out:
             return {}
-        scores = {"loss": self.validation_loss()}
-        with self.team.leader_only() as leads:
-            if leads:
-                scores |= decode_and_score(self.recipe.output, self.held_out, self.team.device)
-        return scores
+        self.scores = {"loss": self.validation_loss()} | self._decode(self.output, self.target)
+        return self.scores
 
     @torch.no_grad()
     def validation_loss(self) -> float:
@@ -99,6 +138,7 @@ class Trainer(TrainingLoop[Recipe]):
                 total += self._loss(noised)
         return self.team.total(total).item() / len(order.lengths)
 
+    @torch.no_grad()
     def collect_weights(self) -> dict[str, Tensor]:
         return {
             key: self.team.collect(
@@ -108,23 +148,54 @@ class Trainer(TrainingLoop[Recipe]):
         }
 
     def write_checkpoint(self, weights: Mapping[str, Tensor]) -> None:
-        tensors = published_tensors(build_empty(self.student.model.config), self.source.family.names, weights)
-        save_checkpoint(tensors, self.source, self.output, self._record())
+        save_checkpoint(self._published(weights), self.target, self.output, self._record())
 
     def closing_report(self) -> list[str]:
-        return [f"Wrote {self.recipe.output}, whose decoder is {self.decoder}"]
+        before, after = self.source_losses, self._next_token_losses(self.target)
+        figures = {"next-token loss": (before.mean().item(), after.mean().item())}
+        if self.held_out:
+            now = self.scores or self.validate()
+            for name, value in self._decode(self.source.folder, self.source).items():
+                figures[name.replace("_", " ")] = (value, now[name])
+        compared = "; ".join(
+            f"{name} {old:.3f} before, {new:.3f} after" for name, (old, new) in figures.items()
+        )
+        data = "the validation data" if self.held_out else "the training data"
+        lines = [
+            f"Wrote {self.recipe.output}, whose decoder is {self.decoder}",
+            f"Compared with its source, {self.source.name}, on {data}: {compared}",
+        ]
+        if is_worse(before, after):
+            lines.append(
+                f"Warning: {self.recipe.output} is worse than its source at predicting this data. "
+                "Try more steps or another learning_rate before you use it"
+            )
+        return lines
+
+    def _next_token_losses(self, checkpoint: Checkpoint) -> Tensor:
+        return next_token_losses(self.student, checkpoint.config, self.draws, self.plan.micro_batch_size)
+
+    def _decode(self, folder: Path, checkpoint: Checkpoint) -> dict[str, float]:
+        with self.team.leader_only() as leads:
+            return (
+                decode_and_score(folder, checkpoint.config, self.held_out, self.team.device) if leads else {}
+            )
+
+    def _published(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        tensors = published_tensors(build_empty(self.student.model.config), self.source.family.names, weights)
+        return tensors | dict.fromkeys(self.head_copies, weights["head.weight"])
 
     def _loss(self, noised: list[Noised]) -> Tensor:
         return self.student(partial(loss, examples=noised, recipe=self.recipe))
 
-    def _budget(self, weights: Weights, mixed: bool) -> Budget:
-        recipe, config, device = self.recipe, self.source.config, self.team.device
+    def _budget(self, stored_dtype: torch.dtype) -> Budget:
+        recipe, config, device, mixed = self.recipe, self.target.config, self.team.device, self.mixed
         longest = int(self.order.lengths.max()) + recipe.eos_tokens + config.block_size * max(recipe.windows)
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
         positions = longest + recipe.canvas if config.attention == "full" else 2 * longest
         return Budget(
             config, recipe, positions,
-            frozen_bytes=held_dtype(replace(recipe, lora_rank=1), weights, mixed).itemsize,
+            frozen_bytes=held_dtype(replace(recipe, lora_rank=1), stored_dtype, mixed).itemsize,
             activation_bytes=2 if mixed else 4,
             logits_at_once=min(LOGITS_AT_ONCE[device.type], recipe.batch_size * longest * config.vocab_size),
             dense_scores=device.type != "cuda",
@@ -133,7 +204,8 @@ class Trainer(TrainingLoop[Recipe]):
         )  # fmt: skip
 
     def _record(self) -> dict[str, Any]:
-        paths = ("model", "data", "output", "validation_data", "given")
-        settings = {key: value for key, value in asdict(self.recipe).items() if key not in paths}
+        # Paths would leak the trainer's folders.
+        left_out = ("model", "data", "output", "validation_data", "given")
+        settings = {key: value for key, value in asdict(self.recipe).items() if key not in left_out}
         run = {"source": self.source.name, "examples": len(self.examples)} | settings | {"steps": self.step}
         return {"decoder": self.decoder, "training": [*self.source.record.get("training", []), run]}

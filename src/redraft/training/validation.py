@@ -1,20 +1,36 @@
 """Decodes held-out prompts with the checkpoint just written, so that what is measured is what is served."""
 
+import gc
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from redraft.devices import return_freed_memory
 from redraft.engine.request import DEFAULT_MAX_TOKENS
 from redraft.evaluation.answers import final_answer, same_answer
 from redraft.llm import LLM
+from redraft.models.config import ModelConfig
 from redraft.training.data import Example
 
 BATCH = 32
 
 
-def decode_and_score(folder: str, examples: Sequence[Example], device: torch.device) -> dict[str, float]:
+def decode_and_score(
+    folder: Path, config: ModelConfig, examples: Sequence[Example], device: torch.device
+) -> dict[str, float]:
+    """Loads a second model, and gives its memory back before training goes on."""
+    traits: dict[str, Any] = {key: getattr(config, key) for key in ("attention", "block_size", "grid")}
+    scores = _score(LLM(folder, device=device, max_batch=BATCH, prefix_cache=False, **traits), examples)
+    gc.collect()  # an engine refers to itself, so dropping it is not enough
+    torch.cuda.empty_cache()
+    return_freed_memory()
+    return scores
+
+
+def _score(llm: LLM, examples: Sequence[Example]) -> dict[str, float]:
     """An answer is right if its final answer is the example's. Examples that end in none are not counted."""
-    llm = LLM(folder, device=device, max_batch=BATCH, prefix_cache=False)
     prompts = [example.tokens[: example.prompt_length].tolist() for example in examples]
     longest = max(len(example.tokens) - example.prompt_length for example in examples)
     # Room to run on, except where the canvas's length changes the answer.

@@ -11,7 +11,9 @@ from huggingface_hub.utils import tqdm
 
 from redraft import LLM, RedraftError
 from redraft.models.checkpoint import describe_checkpoint, open_checkpoint
-from support import edited_copy, golden_llm
+from redraft.training.recipe import load_recipe
+from redraft.training.trainer import Trainer
+from support import edited_copy, golden_llm, write_rows
 
 MODEL, COMMIT = "someone/model", "a" * 40
 
@@ -88,6 +90,27 @@ def test_only_the_shards_that_the_index_names_are_fetched_and_only_in_the_second
         LLM(MODEL, device="cpu").logits([3, 4, 5]).allclose(golden_llm("sdar").logits([3, 4, 5]), atol=1e-4)
     )
     assert large_files() == {"weights-1.safetensors"}
+
+
+def restate(hub, **changes):
+    path = hub.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_missing_trait_is_asked_for_before_the_download(hub):
+    restate(hub, block_size=None, vocab_size=10**6)
+    with pytest.raises(RedraftError, match="--block-size"):
+        open_checkpoint(MODEL)
+    assert "model.safetensors" not in hub.sent
+
+
+def test_training_that_cannot_fit_is_refused_before_the_download(hub, tmp_path):
+    restate(hub, vocab_size=10**11)
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b"}])
+    recipe = load_recipe(model=MODEL, data=str(tmp_path / "rows.jsonl"), output=str(tmp_path / "out"))
+    with pytest.raises(RedraftError, match=r"needs about [\d.]+ GB"):
+        Trainer(recipe)
+    assert "model.safetensors" not in hub.sent
 
 
 def test_the_first_download_is_shown_and_later_loads_are_silent(hub, monkeypatch, capsys, caplog):

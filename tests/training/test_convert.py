@@ -3,6 +3,7 @@ import torch
 import transformers
 
 from redraft import LLM, RedraftError
+from redraft.files import locked
 from redraft.training.convert import convert
 from redraft.training.trainer import Trainer
 from support import GOLDEN
@@ -34,6 +35,8 @@ def test_a_model_with_spare_rows_keeps_its_size_and_trains_into_its_block_size(v
     with pytest.raises(RedraftError, match="redraft convert"):
         Trainer(recipe(model=str(tmp_path / "plain")))
 
+    with locked(tmp_path / "converted"), pytest.raises(RedraftError, match="another run"):
+        convert(str(tmp_path / "plain"), tmp_path / "converted", 4)
     convert(str(tmp_path / "plain"), tmp_path / "converted", 4)
     llm = LLM(tmp_path / "converted")
     assert llm.tokenizer.encode("a<|im_end|><|mask|>")[1:] == [134, llm.config.mask_id]

@@ -12,7 +12,7 @@ from redraft import LLM, SPD, RedraftError
 from redraft.models.shapes import LLADA2_MINI
 from redraft.training.memory import Budget, Plan
 from redraft.training.trainer import Trainer
-from support import FAMILIES, GOLDEN
+from support import FAMILIES, GOLDEN, write_rows
 
 
 def weights(folder):
@@ -170,6 +170,19 @@ def test_validation_gives_back_the_model_that_it_loads(recipe, tmp_path, monkeyp
         assert served and not any(reference() for reference in served)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("objective", ["masked", "oput", "dparallel"])
+@pytest.mark.parametrize("family", ["llada", "dream", "sdar"])
+def test_plain_text_is_learnt_in_pieces(family, objective, recipe, tmp_path):
+    write_rows(tmp_path / "data.jsonl", [{"text": "the cat sat on the mat and then it slept"}, {"text": "x"}])
+    given = {"objective": objective, "max_length": 16, "lora_rank": 0, "steps": 9}
+    trainer = Trainer(recipe(family, validation_data=str(tmp_path / "data.jsonl"), **given))
+    assert min(example.prompt_length for example in trainer.examples) == (family == "dream")
+    before = trainer.validation_loss()
+    *_, last = trainer.run()
+    assert last.validation.keys() == {"loss"} and last.validation["loss"] < before
+    assert "next-token loss" in trainer.closing_report()[1]
 
 
 def test_long_examples_are_counted_not_cut(recipe, caplog):

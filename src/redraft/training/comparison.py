@@ -5,7 +5,7 @@ meets it, and in blocks of one it is an autoregressive model's own loss.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -54,11 +54,22 @@ def next_token_losses(student: Student, config: ModelConfig, draws: Sequence[Dra
     return torch.cat(losses).cpu()
 
 
-def is_worse(before: Tensor, after: Tensor) -> bool:
-    rise = after - before
-    return bool(
-        rise.mean() > max(NOTICEABLE_NATS, STANDARD_ERRORS * rise.std().item() / math.sqrt(len(rise)))
+def describe_comparison(
+    source: str, before: Tensor, after: Tensor, decoded: Mapping[str, tuple[float, float]]
+) -> list[str]:
+    """`before` and `after` are next-token losses, and `decoded` holds the two models' other scores."""
+    figures = {"next-token loss": (before.mean().item(), after.mean().item()), **decoded}
+    compared = "; ".join(
+        f"{name.replace('_', ' ')} {old:.3f} before, {new:.3f} after" for name, (old, new) in figures.items()
     )
+    lines = [f"Compared with its source, {source}: {compared}"]
+    rise = after - before
+    if rise.mean() > max(NOTICEABLE_NATS, STANDARD_ERRORS * rise.std().item() / math.sqrt(len(rise))):
+        lines.append(
+            "Warning: the result is worse than its source at predicting this data. "
+            "Try more steps or another learning_rate before you use it"
+        )
+    return lines
 
 
 def _mask_block_ends(example: Example, scored: NDArray[np.int64], config: ModelConfig) -> Noised:

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 
 from redraft.errors import require
-from redraft.files import new_folder, read_json, write_json
+from redraft.files import locked, new_folder, read_json, write_json
 from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, describe_checkpoint
 from redraft.models.tokenizer import MASK_NAMES
 from redraft.models.weights import StoredWeights, read_all
@@ -24,7 +24,7 @@ def convert(model: str, output: Path, block_size: int = 32) -> None:
     require(block_size > 1, f"block_size must be at least 2, not {block_size}")
     source = describe_checkpoint(model)
     require(source.config.mask_id is None, f"{source.name} is a diffusion model already; go on to train")
-    with new_folder(output) as folder:
+    with locked(output), new_folder(output) as folder:
         weights = StoredWeights(source.with_weights().folder)
         copy_description(source.folder, folder)
         source.tokenizer.save_backend(folder / "tokenizer.json")

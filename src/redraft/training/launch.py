@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,7 @@ from redraft.training.loop import Settings, TrainingLoop
 from redraft.training.state import STATE_FILE
 from redraft.training.team import Team
 
-# A log has no bar, so it gets a line as often as this, and one soon after the start.
-SECONDS_BETWEEN_LINES = 15
-FIRST_LINE_AFTER_STEPS = 5
+FIRST_LINE_AFTER_STEPS = 5  # so that a log soon shows that the run has begun
 LOSSES_AVERAGED = 100
 
 
@@ -91,22 +89,17 @@ def _stopping_on_signals(trainer: TrainingLoop[Any]) -> Iterator[list[int]]:
 def _run_and_show(trainer: TrainingLoop[Any], bar: ProgressBar, say: Callable[[str], None]) -> None:
     losses: deque[float] = deque(maxlen=LOSSES_AVERAGED)
     tokens, start, first_step = 0, time.perf_counter(), trainer.step
-    next_line = start + SECONDS_BETWEEN_LINES
-    watched = bar.console.is_terminal
-    with bar if watched else nullcontext():
+    with bar:
         task = bar.add_task("", total=trainer.steps, completed=trainer.step)
         for progress in recording(trainer):
-            now = time.perf_counter()
             losses.append(progress.loss)
             tokens += progress.tokens
-            status = f"loss {statistics.fmean(losses):.4f}, {tokens / (now - start):,.0f} tokens/s"
-            if watched:
-                bar.update(task, completed=progress.step, description=status)
-            due = now >= next_line or progress.step == first_step + FIRST_LINE_AFTER_STEPS
-            if progress.saved or (due and not watched):
+            speed = tokens / (time.perf_counter() - start)
+            status = f"loss {statistics.fmean(losses):.4f}, {speed:,.0f} tokens/s"
+            bar.update(task, completed=progress.step, description=status)
+            if progress.saved or (bar.disable and progress.step == first_step + FIRST_LINE_AFTER_STEPS):
                 scores = (
                     f"{name.replace('_', ' ')} {value:.4g}" for name, value in progress.validation.items()
                 )
                 checked = f"; validation {', '.join(scores)}" if progress.validation else ""
                 say(f"step {progress.step} of {trainer.steps}: {status}{checked}")
-                next_line = now + SECONDS_BETWEEN_LINES

@@ -109,7 +109,7 @@ class Recipe(LoopSettings):
             for field in fields(self)
             if field.name in OBJECTIVE_DEFAULTS[self.objective]
         }
-        defaults = usual | OBJECTIVE_DEFAULTS[objective] | {"objective": objective}
+        defaults: dict[str, Any] = usual | OBJECTIVE_DEFAULTS[objective] | {"objective": objective}
         return replace(self, **{key: value for key, value in defaults.items() if key not in self.given})
 
     def block_sizes(self, step: int) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from redraft.decoding import parse_decoder
 from redraft.devices import usable_memory
+from redraft.errors import require
 from redraft.files import read_json
 from redraft.identity import DIGEST_PREFIX, model_identity
 from redraft.models.checkpoint import RECORD_FILE, Checkpoint, describe_checkpoint
@@ -22,7 +23,7 @@ from redraft.models.loader import build_empty
 from redraft.models.weights import StoredWeights, Weights
 from redraft.training import version1
 from redraft.training.batch import Noised
-from redraft.training.comparison import draw_tokens, is_worse, next_token_losses
+from redraft.training.comparison import describe_comparison, draw_tokens, next_token_losses
 from redraft.training.data import BatchOrder, Example, read_examples, read_version_1_examples
 from redraft.training.lesson import Lessons
 from redraft.training.loop import TrainingLoop
@@ -85,19 +86,28 @@ class Trainer(TrainingLoop[Recipe]):
     def _read_data(self, saved_digest: object) -> object:
         """Returns the examples' digest."""
         recipe = self.recipe
-        self.held_out: list[Example] = []
-        if recipe.validation_data:
-            self.held_out = read_examples(
-                recipe.validation_data, recipe, self.target, recipe.validation_count
-            )
+        self.held_out = (
+            self._read(recipe.validation_data, recipe.validation_count) if recipe.validation_data else []
+        )
         if isinstance(saved_digest, int):  # the run began with a checksum, and goes on reading as it did then
             self.examples = read_version_1_examples(recipe.data, recipe, self.target)
             return version1.data_checksum(self.examples)
-        self.examples = read_examples(recipe.data, recipe, self.target)
+        self.examples = self._read(recipe.data)
         digest = hashlib.sha256()
         for tokens, *bounds in self.examples:
             digest.update(repr([len(tokens), *bounds]).encode() + tokens.tobytes())
         return DIGEST_PREFIX + digest.hexdigest()
+
+    def _read(self, data: str, most: int | None = None) -> list[Example]:
+        examples = read_examples(data, self.recipe, self.target, most)
+        if self.target.config.shift:  # no row comes before a text's first token to predict it
+            examples = [
+                example._replace(prompt_length=max(example.prompt_length, 1))
+                for example in examples
+                if len(example.tokens) > 1
+            ]
+            require(examples, f"{data} has no text of more than one token")
+        return examples
 
     def _load_student(self, weights: Weights, head_was_trained_apart: bool) -> None:
         recipe, stored = self.recipe, set(weights.shapes)
@@ -152,25 +162,17 @@ class Trainer(TrainingLoop[Recipe]):
 
     def closing_report(self) -> list[str]:
         before, after = self.source_losses, self._next_token_losses(self.target)
-        figures = {"next-token loss": (before.mean().item(), after.mean().item())}
+        decoded = {}
         if self.held_out:
             now = self.scores or self.validate()
-            for name, value in self._decode(self.source.folder, self.source).items():
-                figures[name.replace("_", " ")] = (value, now[name])
-        compared = "; ".join(
-            f"{name} {old:.3f} before, {new:.3f} after" for name, (old, new) in figures.items()
-        )
+            decoded = {
+                name: (old, now[name]) for name, old in self._decode(self.source.folder, self.source).items()
+            }
         data = "the validation data" if self.held_out else "the training data"
-        lines = [
+        return [
             f"Wrote {self.recipe.output}, whose decoder is {self.decoder}",
-            f"Compared with its source, {self.source.name}, on {data}: {compared}",
+            *describe_comparison(f"{self.source.name}, on {data}", before, after, decoded),
         ]
-        if is_worse(before, after):
-            lines.append(
-                f"Warning: {self.recipe.output} is worse than its source at predicting this data. "
-                "Try more steps or another learning_rate before you use it"
-            )
-        return lines
 
     def _next_token_losses(self, checkpoint: Checkpoint) -> Tensor:
         return next_token_losses(self.student, checkpoint.config, self.draws, self.plan.micro_batch_size)

@@ -21,6 +21,9 @@ def decode_and_score(
     folder: Path, config: ModelConfig, examples: Sequence[Example], device: torch.device
 ) -> dict[str, float]:
     """Loads a second model, and gives its memory back before training goes on."""
+    examples = [example for example in examples if example.prompt_length > 1]  # plain text asks nothing
+    if not examples:
+        return {}
     traits: dict[str, Any] = {key: getattr(config, key) for key in ("attention", "block_size", "grid")}
     scores = _score(LLM(folder, device=device, max_batch=BATCH, prefix_cache=False, **traits), examples)
     gc.collect()  # an engine refers to itself, so dropping it is not enough

@@ -1,7 +1,7 @@
 """Decoders that never take a token back. They differ only in which masks each forward commits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,10 @@ from redraft.settings import check_range, check_types
 
 @dataclass(frozen=True)
 class CommitRule(Decoder):
+    # LLaDA's confidence_eos_eot_inf. A model tuned on padded answers is surest of the end tokens, and
+    # committing those first cuts its answer short.
+    hold_eos: bool = field(default=False, kw_only=True)
+
     def certainty(self, prediction: Prediction) -> Floats:
         return prediction.confidence
 
@@ -31,9 +35,18 @@ class CommitRule(Decoder):
             canvas.final = int(masks[0])
             prediction = yield Read(block, masks)
             certainty = self.certainty(prediction)
+            if self.hold_eos:
+                ends = np.isin(prediction.tokens, list(canvas.stop_ids))
+                certainty = certainty if ends.all() else np.where(ends, -np.inf, certainty)
             chosen = or_most_confident(self.select(certainty, masks, steps_left), certainty, canvas)
             canvas.commit(masks[chosen], prediction.tokens[chosen], prediction.confidence[chosen])
             steps_left -= 1
+
+    def __str__(self) -> str:
+        """`hold_eos` comes after the rule's own settings, and only when it is on."""
+        name, _, settings = super().__str__().partition(":")
+        hold_eos, *own = settings.split(",")
+        return f"{name}:{','.join([*own, hold_eos] if self.hold_eos else own)}"
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from redraft import LLM
+from redraft.evaluation.comparison import short_spec
 from redraft.evaluation.metrics import margin_of, total_of
-from redraft.evaluation.report import short_spec
-from redraft.evaluation.runs import read_results
+from redraft.evaluation.results import read_results
 from redraft.rows import read_rows
 
 SEEDS = (1, 2, 3)
@@ -76,7 +76,7 @@ def fastest(tried, accuracy):
 def tokens_per_second(task, model, decoder):
     """One request at a time, with the first seed's model."""
     llm = LLM(f"runs/beyond/{task}/{model}-1", max_batch=1, prefix_cache=False)
-    chats = [row.messages() for row in read_rows(f"runs/beyond/{task}/test.jsonl")[:110]]
+    chats = [row.question() for row in read_rows(f"runs/beyond/{task}/test.jsonl")[:110]]
     llm.chat(chats[100:], decoder=decoder, max_tokens=320)
     results = llm.chat(chats[:100], decoder=decoder, max_tokens=320)
     return sum(len(each.token_ids) for each in results) / sum(each.seconds for each in results)

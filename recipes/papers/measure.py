@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from redraft import LLM
-from redraft.evaluation.runs import read_results
+from redraft.evaluation.results import read_results
 from redraft.files import write_json
 
 RUN = Path("runs/papers")

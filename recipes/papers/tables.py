@@ -4,10 +4,14 @@ import json
 import statistics
 from pathlib import Path
 
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
 from redraft.decoding import parse_decoder
+from redraft.evaluation.comparison import curves, point
 from redraft.evaluation.metrics import margin_of
-from redraft.evaluation.report import areas, chart, page
-from redraft.evaluation.runs import read_results
+from redraft.evaluation.report import page
+from redraft.evaluation.results import read_results
 from redraft.files import write_text
 
 RESULTS = Path("runs/papers/results")
@@ -79,17 +83,36 @@ def show(title, rows):
     print(f"\n{title}", *("| " + " | ".join(map(str, row)) + " |" for row in rows), sep="\n")
 
 
+def draw(drawn, path):
+    """Accuracy against tokens per forward, as a figure that stands alone."""
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "redraft"}):
+        figure = Figure((8, 5.5), layout="constrained")
+        axes = figure.subplots()
+        for curve in drawn:
+            runs = sorted(curve.runs, key=point)
+            speed, accuracy = zip(*map(point, runs), strict=True)
+            spread = [
+                [abs(run["metrics"]["interval"][side] - point(run)[1]) for run in runs] for side in (0, 1)
+            ]
+            label = f"{runs[0]['model']}, {curve.spec}"
+            axes.errorbar(speed, accuracy, spread, marker="o", markersize=4, elinewidth=0.7, label=label)
+        axes.set(xlabel="tokens per forward", ylabel="right, %", xlim=(0, None))
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside lower center", fontsize="small", frameon=False)
+        figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
 def dmax_tables():
     shown = {row: run_of(*where) for row, where in DMAX.items()}
-    curves = [
+    runs = [
         run | {"model": row, "curve": run["curve"].partition(":")[0]}
         for row, (name, _) in DMAX.items()
         for run in results(name)["runs"]
         if run["curve"] == shown[row]["curve"]
     ]
-    together = results("base") | {"runs": curves}
-    area = {model: value for (model, _), value in areas(together).items()}
-    write_text(RESULTS / "curve.svg", chart(together))
+    together = results("base") | {"runs": runs}
+    area = {curve.runs[0]["model"]: curve.area for curve in curves(together)}
+    draw(curves(together), RESULTS / "curve.svg")
     write_text(RESULTS / "report.html", page(together))
 
     show(

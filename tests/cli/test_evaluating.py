@@ -14,6 +14,7 @@ from redraft.evaluation.word_problems import problems
 from redraft.journal import Journal
 from support import GOLDEN, edited_copy, write_rows
 
+TINY = ["--model", "tiny"]
 WORDS = ["eval", "--limit", 6, "--max-tokens", 256]
 
 
@@ -44,7 +45,7 @@ def test_a_sweep_gives_a_table_every_item_and_a_page(redraft):
         )
         assert [each["text"][:3] != "" for each in run["outcomes"]] == [True] * 6
     page = Path("out.html").read_text()
-    assert page.count("<svg") == 1 and not re.search(r'(src|href)="[^#]', page)
+    assert page.count('id="chart"') == 1 and not re.search(r'(src|href)="[^#]', page)
 
     beside = redraft(*WORDS, "--model", "tiny-base", "--compare", "out.json").out
     assert beside.count("\ntiny ") == 3 and beside.count("\ntiny-base ") == 1
@@ -53,8 +54,8 @@ def test_a_sweep_gives_a_table_every_item_and_a_page(redraft):
 
 def test_only_tokens_before_the_end_count_and_every_forward_does(redraft):
     rows = word_problems(3)
-    redraft("eval", "--data", "rows.jsonl", "--output", "out.json")
-    llm, [run] = LLM(), results()["runs"]
+    redraft("eval", *TINY, "--data", "rows.jsonl", "--output", "out.json")
+    llm, [run] = LLM("tiny"), results()["runs"]
     answers = llm.chat([[{"role": "user", "content": row["question"]}] for row in rows])
     tokens = [len(llm.tokenizer.encode_reply(each["text"])) for each in run["outcomes"]]
     assert tokens == [each["tokens"] for each in run["outcomes"]]
@@ -89,8 +90,8 @@ def test_users_text_stays_text_in_the_page(redraft):
 
 def test_code_runs_only_when_asked(redraft):
     write_rows(Path("rows.jsonl"), [{"prompt": "f", "tests": ["assert f() == 1"]}])
-    assert "--run-code" in redraft("eval", "--data", "rows.jsonl").err
-    assert " 0.0 " in redraft("eval", "--data", "rows.jsonl", "--run-code", "--max-tokens", 8).out
+    assert "--run-code" in redraft("eval", *TINY, "--data", "rows.jsonl").err
+    assert " 0.0 " in redraft("eval", *TINY, "--data", "rows.jsonl", "--run-code", "--max-tokens", 8).out
 
 
 @pytest.mark.parametrize(
@@ -103,12 +104,13 @@ def test_code_runs_only_when_asked(redraft):
         (["--style", "other"], "style must be"),
         (["--output", "rows.jsonl"], "exists"),
         (["--compare", "rows.jsonl"], "not a file of eval results"),
+        (["--grader", "exact"], "words has its own grader"),
         (["--workers", 2], "needs --ray"),
     ],
 )
 def test_bad_input(arguments, message, redraft):
     word_problems(1, labelled=False)
-    outcome = redraft("eval", "--limit", 1, *arguments)
+    outcome = redraft("eval", *TINY, "--limit", 1, *arguments)
     assert outcome.status and message in outcome.err.splitlines()[-1]
 
 
@@ -129,17 +131,51 @@ def test_tune_confirms_a_faster_setting_and_rejects_a_reckless_one(labelled, red
     monkeypatch.setattr(tune, "REVISING", {"redraft": ["spd"]})
     word_problems(24, labelled)
     outcome = redraft(
-        "tune", "--data", "rows.jsonl", "--by", "forwards", "--max-loss", 9, "--max-tokens", 256
+        "tune", *TINY, "--data", "rows.jsonl", "--by", "forwards", "--max-loss", 9, "--max-tokens", 256
     )
     assert parse_decoder(outcome.out) == parse_decoder("spd")
     assert re.findall(r"held apart +(\w+)", outcome.err) == ["spd"]
+    assert "may lose up to 25.0" in outcome.err  # no change in 12 answers proves little
 
 
 def test_tune_never_offers_spd_to_a_model_without_oput(redraft, monkeypatch):
     monkeypatch.setattr(tune, "ANY_MODEL", ["threshold:threshold=0"])
     word_problems(20, labelled=False)
-    outcome = redraft("tune", "--model", "tiny-base", "--data", "rows.jsonl", "--max-tokens", 32)
+    outcome = redraft(
+        "tune", "--model", "tiny-base", "--data", "rows.jsonl", "--max-tokens", 32, "--max-loss", 10
+    )
     assert outcome.out == "threshold:threshold=0.99\n" and "spd" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("change", "max_loss", "message"),
+    [
+        (lambda rows: [row | {"answer": 1000} for row in rows], 10, "careful decoding gets 0 of 10 right"),
+        (lambda rows: rows, 1, "20 different prompts cannot show a loss of 1 points; give at least 200"),
+        (lambda rows: rows[:5] * 50, 10, "5 different prompts"),
+        (lambda rows: rows, 0, "between 0 and 100"),
+    ],
+)
+def test_tune_refuses_data_that_cannot_show_the_loss(change, max_loss, message, redraft):
+    write_rows(Path("rows.jsonl"), change(word_problems(20)))
+    outcome = redraft("tune", *TINY, "--data", "rows.jsonl", "--max-loss", max_loss, "--max-tokens", 32)
+    assert outcome.status == 1 and message in outcome.err and not outcome.out
+
+
+@pytest.mark.parametrize(
+    ("labelled", "text", "message"), [(True, "Yes.", "one fixed answer gets"), (False, "", "answers 0 of 20")]
+)
+def test_tune_refuses_a_model_that_always_says_the_same(labelled, text, message, redraft, monkeypatch):
+    monkeypatch.setattr(tune, "decode", lambda job, _: ((n, {"text": text}) for n in range(len(job.rows))))
+    keys = [{"answer": "yes" if n % 4 else "no"} if labelled else {} for n in range(40)]
+    write_rows(Path("rows.jsonl"), [{"question": f"Is {n} odd?"} | key for n, key in enumerate(keys)])
+    outcome = redraft("tune", *TINY, "--data", "rows.jsonl", "--max-loss", 10)
+    assert outcome.status == 1 and message in outcome.err
+
+
+def test_check_and_the_words_task_take_tiny_unless_told_otherwise(redraft):
+    assert "\ntiny " in redraft("eval", "--limit", 1).out
+    assert "this is tiny" in redraft("check").err
 
 
 def test_check_passes_a_model_that_revises(redraft):

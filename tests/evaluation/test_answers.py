@@ -40,7 +40,8 @@ def test_a_text_commits_to_one_answer(text, right, wrong):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "  ", "The answer is 18 or 20.", r"\boxed{18, 20}", r"\boxed{}", "18/0"]
+    "text",
+    ["", "  ", "The answer is 18 or 20.", r"\boxed{18, 20}", r"\boxed{}", "18/0", "The answer is not 18."],
 )
 def test_no_answer_and_a_choice_of_answers_are_wrong(text):
     assert not same_answer(final_answer(text), "18")
@@ -64,18 +65,33 @@ def test_mathematics(given, right, same):
 
 
 @pytest.mark.parametrize(
-    ("answer", "text"),
+    "text",
     [
-        (42, "It is 42."),
-        ("Paris.", "paris"),
-        ("12 apples", "12"),
-        ("3 + 4 = 7\nSo 7 are left", "7"),
-        ("007", "7"),
+        "So the answer is:\n\\[\n72\n\\]",
+        "So the answer is:\n$$\n72\n$$",
+        "The answer is\n\\[\n48 + 24\n= 72\n\\]\nover 2 months.",
+        "The answer is:\n```\n72\n```",
+        "The answer is 72.\nThis answer is consistent with the problem.",
+        "The answer is 72. This answer is consistent with all 3 conditions.",
+        "The answer is 72. I hope my answer is of use!",
+        "48 + 24 = 72, so the answer is correct.",
+        "Answer: 72\n\nExplanation: she sold 48 and 24 in 2 months.",
+        "### Final Answer\n\n72 clips in 2 months",
+        "ANSWER: 72 in 2 months",
+        "<answer>72</answer> after 2 steps",
+        "The answer is 72, since half of 48 is 48 / 2 = 24.",
+        "The answer is 72 (May gave 48 / 2 = 24).",
+        r"The final answer is \(72\). I hope it is correct.",
+        "She sold **72 clips** over 2 months.",
+        "She sold 72 out of 100.",
+        "Answer: 1. Halve 48.\n2. Add them to get 72.",
+        r"<think>Perhaps \boxed{96}.</think>She sold 72.",
     ],
 )
-def test_a_users_own_answers(answer, text):
-    item = items.own(Row({"Question": "?", "Answer": answer}, "here"))
-    assert item.answered_by(text) and not item.answered_by("Rome")
+def test_gsm8k_answers_as_models_write_them(text):
+    item = items.gsm8k(Row({"question": "?", "answer": "#### 72"}, "here"))
+    assert item.verdict(text) == ("72", True)
+    assert not item.answered_by(text.replace("72", "71"))
 
 
 def test_words_are_no_number_and_need_no_algebra(monkeypatch):

@@ -1,7 +1,15 @@
+import os
+import signal
+import threading
+
 import pytest
 
 from redraft.evaluation import programs
+from redraft.evaluation.graders import Code
+from redraft.evaluation.items import Item
 from redraft.evaluation.programs import Tests as Checks
+from redraft.evaluation.runs import grade
+from support import wait_until
 
 OPENING = 'import math\n\ndef root(x):\n    """The whole square root."""\n'
 CHECKS = Checks("assert root(17) == 4", opening=OPENING)
@@ -46,6 +54,30 @@ def test_wrong_code_and_early_exits_fail(body):
 def test_time_and_memory_are_limited(excess, monkeypatch):
     monkeypatch.setattr(programs, "WALL_SECONDS", 1)
     assert not programs.run_program([excess])
+
+
+def test_ctrl_c_kills_the_running_programs_and_starts_no_more(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    started, finished = tmp_path / "started", tmp_path / "finished"
+    started.mkdir()
+    checks = (
+        f"import os, time; open(f'{started}/{{os.getpid()}}', 'w'); time.sleep(20); open('{finished}', 'w')"
+    )
+    item = Item("?", "", checks, Code(Checks(checks)))
+
+    def interrupt():
+        wait_until(lambda: len(list(started.iterdir())) == 2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        grade([item] * 8, [{"text": f"def f{number}(): pass"} for number in range(8)])
+    signal.signal(signal.SIGINT, previous)
+    assert len(list(started.iterdir())) == 2 and not finished.exists()
+    for path in started.iterdir():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(path.name), 0)
 
 
 def test_code_gets_no_secrets_and_a_scratch_folder(monkeypatch, tmp_path):

@@ -50,6 +50,6 @@ def test_the_embedded_models_solve_unseen_problems_and_oput_needs_far_fewer_forw
 
 def test_with_no_limit_given_an_answer_of_several_blocks_reaches_its_end():
     problem = next(problem for problem in problems("validation") if "Step 4" in problem.solution)
-    [result] = LLM().chat([{"role": "user", "content": problem.question}])
+    [result] = LLM("tiny").chat([{"role": "user", "content": problem.question}])
     assert result.finish_reason == "stop" and len(result.token_ids) > 3 * 32
     assert final_answer(result.text) == problem.answer

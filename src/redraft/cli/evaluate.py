@@ -1,8 +1,9 @@
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -18,10 +19,19 @@ from redraft.cli.flags import (
     SamplingFlags,
 )
 from redraft.errors import needs_extra, require
-from redraft.files import check_output, replacing, write_json
-from redraft.journal import Journal
+from redraft.files import claim_output, replacing, write_json
+from redraft.identity import settings_identity
 
 TASK_NAMES = "gsm8k, math, math500, minerva-algebra, asdiv, humaneval, mbpp, words or own"
+GraderName = Annotated[
+    str | None,
+    Option(
+        help="number, math, choice, label, exact, contains, overlap, code, or file.py:function.  "
+        "[default: the one that fits your answers]"
+    ),
+]
+# A run records these by what they came to, and not as they were typed.
+RESOLVED_FLAGS = ("model", "device", "dtype", "quantize", "block_size", "attention", "grid")
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,14 @@ class ExamFlags:
     prompt_column: PromptColumn = None
     response_column: ResponseColumn = None
     run_code: RunCode = False
+    grader: GraderName = None
+
+
+def or_tiny(source: ModelFlags) -> ModelFlags:
+    """For work that has a point only on a diffusion model, which the usual default is not."""
+    if source.model is None:
+        print("redraft: no --model given, so this is tiny, a toy that solves word problems.", file=sys.stderr)
+    return replace(source, model=source.model or "tiny")
 
 
 def evaluate(
@@ -47,15 +65,18 @@ def evaluate(
         list[str] | None, Option(help="May be repeated. spd:threshold=0/0.5/0.9 is a sweep.")
     ] = None,
     output: Annotated[Path | None, Option(help="JSON to write, with every item. Rerun to resume.")] = None,
-    report: Annotated[Path | None, Option(help="An HTML page to write, with the curves.")] = None,
+    report: Annotated[
+        Path | None, Option(help="An HTML page to write, with the curves and every item.")
+    ] = None,
     compare: Annotated[list[Path] | None, Option(help="An earlier --output to show beside these.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Measure accuracy and speed on a benchmark, or on your own questions."""
-    from redraft.cli.progress import print_table, progress_bar
+    from redraft.cli.progress import progress_bar
     from redraft.engine.options import parse_options
-    from redraft.evaluation.report import HEADINGS, page, table
-    from redraft.evaluation.runs import Evaluation, read_results, sweep
+    from redraft.evaluation.report import page
+    from redraft.evaluation.results import comparable_runs, results_of
+    from redraft.evaluation.runs import Evaluation, sweep
     from redraft.evaluation.tasks import Exam
 
     # All that can be refused is, before the model loads.
@@ -63,32 +84,46 @@ def evaluate(
     options, specs = parse_options(asdict(sampling)), decoder or []
     for spec in specs:
         sweep(spec)
-    require(not output or output != report, "--output and --report name the same file")
-    for path in filter(None, (output, report)):
-        check_output(path, overwrite)
-    questions = exam.questions()
-    earlier = [run for path in compare or [] for run in read_results(path, questions[1])["runs"]]
-    if report or any(item.symbolic for item in questions[1]):
-        with needs_extra("eval"):
-            import_module("matplotlib" if report else "math_verify")
+    same_file = output and report and output.resolve() == report.resolve()
+    require(not same_file, "--output and --report name the same file")
+    with claim_output(output, overwrite), claim_output(report, overwrite):
+        questions = exam.questions()
+        if any(item.grader.name == "math" for item in questions.items):
+            with needs_extra("eval"):
+                import_module("math_verify")
+        questions.items[0].verdict("")  # a grader of the user's that fails does so now
+        earlier = [run for path in compare or [] for run in comparable_runs(path, questions.items)]
 
-    evaluation = Evaluation(cluster.load(source), exam, questions, specs, options)
-    journal = Journal(output, evaluation.identity(), overwrite) if output else None
-    with progress_bar() as bar:
-        task = bar.add_task("", total=evaluation.size, completed=len(journal.rows) if journal else 0)
-        results = evaluation.run(
-            journal, lambda decoder: bar.update(task, advance=1, description=decoder.name)
-        )
-    shown = results | {"runs": earlier + results["runs"]}
-    # Neither takes its place until both are whole, or the first would stand in a rerun's way.
-    with ExitStack() as drafts:
-        if report:
-            drafts.enter_context(replacing(report)).write_text(page(shown), encoding="utf-8")
-        if output:
-            write_json(output, results)
-    if journal:
-        journal.discard()
-    print_table(HEADINGS, table(shown), words=2)
-    print(f"{len(questions[1])} questions. {results['counting']}")
-    if unfinished := sum(run["metrics"]["unfinished"] for run in results["runs"]):
-        print(f"{unfinished} answers were cut off by --max-tokens.")
+        source = or_tiny(source) if exam.task == "words" else source
+        engine = settings_identity(source, RESOLVED_FLAGS) | settings_identity(cluster)
+        engine["max_batch"] = source.max_batch
+        evaluation = Evaluation(cluster.load(source), exam, questions, specs, options, engine)
+        journal = evaluation.journal(output, overwrite) if output else None
+        with progress_bar() as bar:
+            task = bar.add_task("", total=evaluation.size, completed=len(journal.rows) if journal else 0)
+            runs = evaluation.run(
+                journal, lambda decoder: bar.update(task, advance=1, description=decoder.name)
+            )
+        results = results_of(exam, questions.items, runs, source.model)
+        shown = results | {"runs": earlier + results["runs"]}
+        # Neither takes its place until both are whole, or the first would stand in a rerun's way.
+        with ExitStack() as drafts:
+            if report:
+                draft = drafts.enter_context(replacing(report, overwrite))
+                draft.write_text(page(shown), encoding="utf-8", errors="replace")
+            if output:
+                write_json(output, results, overwrite)
+        if journal:
+            journal.discard()
+    _print_summary(shown)
+
+
+def _print_summary(results: dict[str, Any]) -> None:
+    from redraft.cli.progress import print_table
+    from redraft.evaluation.comparison import curves
+    from redraft.evaluation.report import HEADINGS, remarks, table
+
+    print_table(HEADINGS, table(results), words=2)
+    for curve in curves(results):
+        print(f"AUP {curve.area:.0f}: {curve.name}")
+    print(*remarks(results), results["counting"], sep="\n")

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from redraft.cli.evaluate import GraderName, or_tiny
 from redraft.cli.flags import (
     ROW_FORMATS,
     ModelFlags,
@@ -25,13 +26,15 @@ def tune(
     raw: Raw = False,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
+    grader: GraderName = None,
     run_code: RunCode = False,
 ) -> None:
     """Find the fastest decoder that is safe on your prompts, and print its spec."""
     from redraft.engine.options import parse_options
-    from redraft.evaluation.report import short_spec
+    from redraft.evaluation.comparison import short_spec
+    from redraft.evaluation.results import describe_graders, graders_of
     from redraft.evaluation.tasks import Exam
-    from redraft.evaluation.tune import CAREFUL, tune
+    from redraft.evaluation.tune import CAREFUL, halves, tune
 
     options = parse_options(asdict(sampling) | {"seed": sampling.seed or 0})
     exam = Exam(
@@ -41,15 +44,20 @@ def tune(
         prompt_column=prompt_column,
         response_column=response_column,
         run_code=run_code,
+        grader=grader,
     )
-    rows = exam.rows()[:limit]
-    items = exam.questions(rows)[1] if any(row.is_answered() for row in rows) else None
+    every_row = exam.rows()
+    rows = every_row[:limit]
+    halves(rows, max_loss)  # refuses too few before the model loads
+    items = exam.questions(every_row).items if grader or any(row.is_answered() for row in rows) else None
+    if items:
+        print(describe_graders(graders_of(items)), file=sys.stderr)
     print(
         f"Loss is in points of {'accuracy against' if items else 'agreement with'} {CAREFUL}.",
         file=sys.stderr,
     )
-    best = CAREFUL
-    for trial in tune(source.load(), rows, items, options, max_loss, by, raw):
+    best = None
+    for trial in tune(or_tiny(source).load(), rows, items, options, max_loss, by, raw):
         print(
             f"{'held apart' if trial.held_apart else 'choosing':10}  {short_spec(str(trial.decoder)):28}"
             f"  loss {trial.loss:5.1f} +/- {trial.margin:3.1f}  {trial.tokens_per_forward:5.2f} a forward"
@@ -57,7 +65,12 @@ def tune(
             file=sys.stderr,
         )
         if trial.held_apart and trial.loss <= max_loss:
-            best = trial.decoder
-    if best is CAREFUL:
-        print("Nothing faster stayed within the loss.", file=sys.stderr)
-    print(short_spec(str(best)))
+            best = trial
+    print(
+        f"It lost {best.loss:.1f} points on the prompts held apart. "
+        f"On others like them it may lose up to {best.loss + best.margin:.1f}; more prompts narrow that."
+        if best
+        else "Nothing faster stayed within the loss.",
+        file=sys.stderr,
+    )
+    print(short_spec(str(best.decoder if best else CAREFUL)))

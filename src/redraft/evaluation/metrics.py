@@ -16,17 +16,19 @@ COUNTING = (
 
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    total = partial(total_of, outcomes)
-    count, latencies = len(outcomes), sorted(outcome["latency"] for outcome in outcomes)
+    total, count = partial(total_of, outcomes), len(outcomes)
+    timed = [outcome for outcome in outcomes if outcome["seconds"] is not None]
+    latencies = sorted(outcome["latency"] for outcome in timed)
     return {
         "items": count,
         "accuracy": 100 * total("correct") / count,
         "interval": [100 * bound for bound in wilson(total("correct"), count)],
         "tokens_per_forward": total("tokens") / total("forwards"),
         "mean_tokens_per_forward": statistics.fmean(each["tokens"] / each["forwards"] for each in outcomes),
-        "tokens_per_second": total("tokens") / total("seconds"),
+        "tokens_per_second": total_of(timed, "tokens") / total_of(timed, "seconds"),
         "mean_latency": statistics.fmean(latencies),
-        "p95_latency": latencies[math.ceil(0.95 * count) - 1],
+        "p95_latency": latencies[math.ceil(0.95 * len(timed)) - 1],
+        "timed": len(timed),
         "forwards": total("forwards"),
         "positions_fed": total("positions_fed"),
         "fallbacks": total("fallbacks"),
@@ -43,6 +45,11 @@ def total_of(outcomes: Sequence[Outcome], key: str) -> float:
 def margin_of(values: Sequence[float]) -> float:
     """Of their mean, at 95%."""
     return Z * statistics.stdev(values) / len(values) ** 0.5
+
+
+def loss_margin(losses: Sequence[float]) -> float:
+    """Of a mean loss in points. Where few answers or none changed, the rule of three gives the wider one."""
+    return max(margin_of(losses) if len(losses) > 1 else 100, min(100 * 3 / len(losses), 100))
 
 
 def wilson(right: float, count: int) -> tuple[float, float]:

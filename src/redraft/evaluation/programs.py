@@ -10,13 +10,16 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 
 CPU_SECONDS = 10
 WALL_SECONDS = 30  # for a program that sleeps
+POLL_SECONDS = 0.1
 MEMORY_BYTES = 2**31
 FILE_BYTES = 2**24
 FENCE = re.compile(r"^[ \t]*```[ \w+-]*\n(.*?)(?:^[ \t]*```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
@@ -44,12 +47,16 @@ class Tests:
     setup: str = ""
     opening: str = ""  # code that the prompt gave, ending in a signature that a bare body continues
 
-    def passed_by(self, answer: str) -> bool:
+    def code_in(self, answer: str) -> list[str]:
+        """The blocks of an answer that define something."""
         blocks = FENCE.findall(answer) or [answer]
         if self._continued_by(blocks[0]):
-            return run_program([self.setup, _without_examples(self.opening + blocks[0]), self.checks])
-        code = [_without_examples(textwrap.dedent(block)) for block in blocks]
-        return any(code) and run_program([self.setup, self.opening, *code, self.checks])
+            return [_without_examples(self.opening + blocks[0])]
+        return [code for block in blocks if (code := _without_examples(textwrap.dedent(block)))]
+
+    def passed_by(self, answer: str, cancelled: Event | None = None) -> bool:
+        code = self.code_in(answer)
+        return bool(code) and run_program([self.setup, self.opening, *code, self.checks], cancelled)
 
     def _continued_by(self, code: str) -> bool:
         """Whether this is a bare body, and not the whole function again."""
@@ -86,23 +93,33 @@ def _parse(code: str) -> list[ast.stmt]:
         return []
 
 
-def run_program(pieces: list[str]) -> bool:
+def run_program(pieces: list[str], cancelled: Event | None = None) -> bool:
     """Limits stop accidents, not attacks: the program can still reach the user's files and network."""
     limits = {"RLIMIT_CPU": CPU_SECONDS, "RLIMIT_FSIZE": FILE_BYTES, "RLIMIT_CORE": 0}
     if sys.platform == "linux":  # macOS refuses this one
         limits["RLIMIT_AS"] = MEMORY_BYTES
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryFile("w+") as job,
+    ):
         proof, path = secrets.token_hex(), Path(scratch) / ".proof"
-        job = json.dumps({"pieces": pieces, "limits": limits, "proof": proof, "path": str(path)})
+        json.dump({"pieces": pieces, "limits": limits, "proof": proof, "path": str(path)}, job)
+        job.seek(0)
         with subprocess.Popen(
             [sys.executable, "-I", "-c", RUNNER], cwd=scratch, env={}, start_new_session=True,
-            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+            stdin=job, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
         ) as process:  # fmt: skip
             try:
-                process.communicate(job.encode(), WALL_SECONDS)
-            except subprocess.TimeoutExpired:
-                return False
+                _wait(process, cancelled or Event())
             finally:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
         return path.is_file() and path.read_bytes() == proof.encode()
+
+
+def _wait(process: subprocess.Popen[bytes], cancelled: Event) -> None:
+    """Ctrl-C reaches neither this thread nor the program's process group, so it comes as `cancelled`."""
+    deadline = time.monotonic() + WALL_SECONDS
+    while process.returncode is None and not cancelled.is_set() and time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(POLL_SECONDS)

@@ -1,118 +1,180 @@
 """Results as a table, and as one self-contained page."""
 
-import io
+import base64
+import hashlib
+import json
+import statistics
 from collections import defaultdict
-from dataclasses import fields
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from redraft.decoding import parse_decoder
-from redraft.errors import needs_extra
-from redraft.evaluation.metrics import aup
-from redraft.evaluation.runs import Results
+from redraft.evaluation.chart import lay_out
+from redraft.evaluation.comparison import Curve, curves, point, short_spec
+from redraft.evaluation.metrics import Outcome, loss_margin
+from redraft.evaluation.results import Results, describe_graders
+from redraft.evaluation.runs import Run
 
-Run = dict[str, Any]
-HEADINGS = (
-    "Model",
-    "Decoder",
-    "Right %",
-    "95%",
-    "Tokens/forward",
-    "Tokens/s",
-    "Latency s",
-    "Stagnant %",
-    "Rollbacks",
-    "AUP",
+PAGE = Path(__file__).with_name("page")
+ITEMS_SHOWN = 25  # at a time, which keeps the page quick however many it holds
+
+
+class Metric(NamedTuple):
+    heading: str
+    show: Callable[[dict[str, Any]], str]
+    meaning: str
+
+
+METRICS = (
+    Metric("Right %", "{0[accuracy]:.1f}".format, "The share of the questions that were answered rightly."),
+    Metric(
+        "95%",
+        "{0[interval][0]:.1f}-{0[interval][1]:.1f}".format,
+        "Where that share probably lies on many more such questions (Wilson's interval; the chart's bars).",
+    ),
+    Metric(
+        "Cut off",
+        "{0[unfinished]}".format,
+        "Answers that reached --max-tokens or the end of the context. They are graded as they stand.",
+    ),
+    Metric(
+        "Tokens/forward",
+        "{0[tokens_per_forward]:.2f}".format,
+        "Tokens of answer for each call of the model, the prompt's calls included. "
+        "One token at a time gives about 1, on any machine.",
+    ),
+    Metric(
+        "Tokens/s",
+        "{0[tokens_per_second]:,.0f}".format,
+        "Tokens of answer for each second of decoding, over the whole batch. It depends on the machine.",
+    ),
+    Metric(
+        "Latency s", "{0[mean_latency]:.2f}".format, "The mean time that one question spent in the batch."
+    ),
+    Metric(
+        "Stagnant %",
+        "{0[stagnation_rate]:.1f}".format,
+        "The share of forwards in which no token was sure enough, so that one was forced.",
+    ),
+    Metric("Rollbacks", "{0[rollbacks]}".format, "How often the decoder took back a block or a draft."),
 )
+HEADINGS = ("Model", "Decoder", *(metric.heading for metric in METRICS))
 
 
-def curves(results: Results) -> dict[tuple[str, str], list[Run]]:
-    """(model, the decoder as it was asked for) -> its runs."""
-    grouped = defaultdict(list)
-    for run in results["runs"]:
-        grouped[" ".join(filter(None, (run["model"], run["quantize"]))), run["curve"] + _cache(run)].append(
-            run
-        )
-    return grouped
+class Setting(NamedTuple):
+    """A run, with the number by which the page refers to it."""
+
+    number: int
+    curve: Curve
+    run: Run
+
+    @property
+    def name(self) -> str:
+        return f"{self.curve.setup}, {short_spec(self.run['decoder'])}"
 
 
-def areas(results: Results) -> dict[tuple[str, str], float]:
-    best = max(run["metrics"]["accuracy"] for run in results["runs"])
-    return {key: aup(map(_point, runs), best) for key, runs in curves(results).items()}
+class Cost(NamedTuple):
+    """Of a setting, against the slowest."""
+
+    setting: Setting
+    by_forwards: float
+    by_seconds: float
+    change: float  # in points of accuracy
+    margin: float
+    lost: int
+    gained: int
 
 
 def table(results: Results) -> list[list[str]]:
-    """Rows under HEADINGS. A curve's AUP stands in its first row."""
-    rows, area = [], areas(results)
-    for key, runs in curves(results).items():
-        for run in runs:
-            scores = run["metrics"]
-            rows.append([
-                key[0], short_spec(run["decoder"]) + _cache(run), f"{scores['accuracy']:.1f}",
-                "{:.1f}-{:.1f}".format(*scores["interval"]), f"{scores['tokens_per_forward']:.2f}",
-                f"{scores['tokens_per_second']:,.0f}", f"{scores['mean_latency']:.2f}",
-                f"{scores['stagnation_rate']:.1f}", str(scores["rollbacks"]),
-                f"{area[key]:.0f}" if run is runs[0] else "",
-            ])  # fmt: skip
-    return rows
-
-
-def short_spec(spec: str) -> str:
-    """Without the settings that are at their defaults, bar the first."""
-    decoder = parse_decoder(spec)
-    named = zip(fields(decoder), str(decoder).partition(":")[2].split(","), strict=True)
-    kept = [
-        text
-        for n, (field, text) in enumerate(named)
-        if not n or getattr(decoder, field.name) != field.default
+    """Rows under HEADINGS."""
+    return [
+        [curve.setup, short_spec(run["decoder"]), *(metric.show(run["metrics"]) for metric in METRICS)]
+        for curve in curves(results)
+        for run in curve.runs
     ]
-    return f"{decoder.name}:{','.join(kept)}"
+
+
+def remarks(results: Results) -> list[str]:
+    """What a reader must know to trust the table."""
+    scores, count = [run["metrics"] for run in results["runs"]], len(results["questions"])
+    shots = {run["settings"]["shots"] for run in results["runs"]}
+    examples = (
+        f", each after {counted(max(shots), 'worked example')}" if len(shots) == 1 and max(shots) else ""
+    )
+    said = [f"{counted(count, 'question')}{examples}. {describe_graders(results.get('graders', {}))}".strip()]
+    if cut := sum(each["unfinished"] for each in scores):
+        said.append(
+            f"{counted(cut, 'answer')} {'was' if cut == 1 else 'were'} cut off by --max-tokens or the "
+            "model's context, which can lower the scores."
+        )
+    if untimed := sum(count - each["timed"] for each in scores):
+        said.append(
+            f"The speeds leave out {counted(untimed, 'answer')} from before an interruption, "
+            "timed on another machine or version."
+        )
+    return said
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def page(results: Results) -> str:
-    template = jinja2.Template(
-        Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True
+    drawn = curves(results)
+    pairs = [(curve, run) for curve in drawn for run in curve.runs]
+    settings = [Setting(number, curve, run) for number, (curve, run) in enumerate(pairs, 1)]
+    slowest = min(settings, key=lambda setting: point(setting.run))
+    script = (PAGE / "report.js").read_text(encoding="utf-8")
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    machines = sorted(
-        {f"{run['hardware']}; {run['versions']}; batches of {run['max_batch']}" for run in results["runs"]}
+    return templates.get_template("report.html").render(
+        exam=results["exam"],
+        remarks=remarks(results),
+        metrics=METRICS,
+        curves=drawn,
+        chart=lay_out(drawn),
+        settings=settings,
+        slowest=slowest,
+        costs=[_cost(setting, slowest) for setting in settings if setting is not slowest],
+        items=_items(results["questions"], settings),
+        items_shown=ITEMS_SHOWN,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    return template.render(
-        results, headings=HEADINGS, rows=table(results), chart=chart(results), machines=machines
+
+
+def _cost(setting: Setting, slowest: Setting) -> Cost:
+    pairs = zip(setting.run["outcomes"], slowest.run["outcomes"], strict=True)
+    changes = [100 * (ours["correct"] - theirs["correct"]) for ours, theirs in pairs]
+    by_forwards, by_seconds = (
+        setting.run["metrics"][key] / base if (base := slowest.run["metrics"][key]) else 1.0
+        for key in ("tokens_per_forward", "tokens_per_second")
     )
+    change, margin = statistics.fmean(changes), loss_margin(changes)
+    return Cost(setting, by_forwards, by_seconds, change, margin, changes.count(-100), changes.count(100))
 
 
-def chart(results: Results) -> str:
-    """Accuracy against tokens per forward, as SVG."""
-    with needs_extra("eval"):
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-
-    with rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "redraft"}):
-        figure = Figure((8, 5.5), layout="constrained")
-        axes = figure.subplots()
-        for number, (key, runs) in enumerate(curves(results).items()):
-            runs = sorted(runs, key=_point)
-            speed, accuracy = zip(*map(_point, runs), strict=True)
-            spread = [
-                [abs(run["metrics"]["interval"][side] - _point(run)[1]) for run in runs] for side in (0, 1)
-            ]
-            marker = "os^D"[number // 10 % 4]  # the colours repeat after ten
-            axes.errorbar(
-                speed, accuracy, spread, marker=marker, markersize=4, elinewidth=0.7, label=", ".join(key)
-            )
-        axes.set(xlabel="tokens per forward", ylabel="right, %", xlim=(0, None))
-        axes.grid(alpha=0.3)
-        figure.legend(loc="outside lower center", fontsize="small", frameon=False)
-        drawing = io.StringIO()
-        figure.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "<svg" + drawing.getvalue().partition("<svg")[2]
+def _items(questions: list[Any], settings: list[Setting]) -> Iterator[dict[str, Any]]:
+    for index, question in enumerate(questions):
+        outcomes: list[Outcome] = [setting.run["outcomes"][index] for setting in settings]
+        alike = defaultdict(list)  # settings that wrote the same text share one copy of it
+        for setting, outcome in zip(settings, outcomes, strict=True):
+            alike[outcome["text"], outcome["finish_reason"]].append(setting.number)
+        yield {
+            "turns": [("", question)] if isinstance(question, str) else list(map(_turn, question)),
+            "expected": outcomes[0].get("expected"),
+            "verdicts": "".join(str(int(outcome["correct"])) for outcome in outcomes),
+            "cut_off": any(outcome["finish_reason"] == "length" for outcome in outcomes),
+            "answers": [(numbers, outcomes[numbers[0] - 1]) for numbers in alike.values()],
+        }
 
 
-def _point(run: Run) -> tuple[float, float]:
-    return run["metrics"]["tokens_per_forward"], run["metrics"]["accuracy"]
-
-
-def _cache(run: Run) -> str:
-    return f" (cache {cache})" if (cache := run["options"]["cache"]) else ""
+def _turn(message: dict[str, Any]) -> tuple[str, str]:
+    """Its role, and its text as it was written. Tool calls are shown as JSON."""
+    content = message.get("content") or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    calls = [json.dumps(call, ensure_ascii=False) for call in message.get("tool_calls") or []]
+    return message["role"], "\n".join(filter(None, [text, *calls]))

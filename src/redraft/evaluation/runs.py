@@ -1,7 +1,5 @@
-"""Puts an exam to a model under several decoders, and stores the results."""
+"""Puts an exam to a model under several decoders."""
 
-import hashlib
-import json
 import os
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -9,16 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from redraft.decoding import Decoder, parse_decoder
 from redraft.engine.options import Options
-from redraft.errors import require
+from redraft.engine.request import DEFAULT_MAX_TOKENS
+from redraft.evaluation.graders import Code
 from redraft.evaluation.items import Item
-from redraft.evaluation.metrics import COUNTING, Outcome, summarise
-from redraft.evaluation.programs import Tests
-from redraft.evaluation.tasks import Exam
-from redraft.files import read_json
+from redraft.evaluation.metrics import Outcome, summarise
+from redraft.evaluation.tasks import Exam, Questions
+from redraft.identity import Identity
 from redraft.jobs import Job
 from redraft.journal import Journal
 from redraft.llm import LLM
@@ -27,9 +26,8 @@ from redraft.rows import Row
 if TYPE_CHECKING:
     from redraft.cluster import Cluster
 
-RESULTS_VERSION = 1
 WARM_UP_PROMPTS = 64
-Results = dict[str, Any]
+Run = dict[str, Any]  # one decoder's, as it is stored
 
 
 def sweep(spec: str) -> list[Decoder]:
@@ -47,64 +45,88 @@ class Evaluation:
         self,
         llm: "LLM | Cluster",
         exam: Exam,
-        questions: tuple[list[Row], list[Item]],
+        questions: Questions,
         specs: Sequence[str],
         options: Options,
+        engine: Identity,
     ) -> None:
-        self.exam, (rows, self.items) = exam, questions
+        """`engine` holds the settings that change the speed, such as the batch size."""
+        self.exam, self.engine, (rows, self.items) = exam, engine, questions
         self.runs = [(spec, decoder) for spec in specs or [str(llm.decoder)] for decoder in sweep(spec)]
         # Sampling gets a seed, so that the results can be had again.
         options = replace(options, stop=options.stop + exam.wording.stops, seed=options.seed or 0)
-        if exam.style == "rdd" and not options.max_tokens:
-            options = replace(options, max_tokens=256)
-        self.job = Job(llm, rows, Row.prompt if exam.raw else Row.messages, options)
+        prompt_of = Row.prompt if exam.raw else Row.question
+        self.job = Job(llm, rows, prompt_of, options)
+        if not options.max_tokens and exam.max_tokens not in (None, DEFAULT_MAX_TOKENS[llm.config.attention]):
+            room = llm.config.context - max(map(len, self.job.prompts))
+            self.job = Job(
+                llm, rows, prompt_of, replace(options, max_tokens=min(exam.max_tokens or room, room))
+            )
         self.size = len(self.runs) * len(rows)
+        self._job_identity = self.job.identity()
 
-    def identity(self) -> object:
-        return ["eval", self.job.identity(), [str(decoder) for _, decoder in self.runs]]
+    def journal(self, output: Path, overwrite: bool) -> Journal:
+        """The speeds are results too, so a run resumes only under the same engine settings."""
+        identity = self._job_identity | self.engine | {"decoder": [str(decoder) for _, decoder in self.runs]}
+        return Journal(
+            output,
+            identity,
+            overwrite,
+            self._version_1_identities,
+            version_1_holds=lambda index: self.job.asks_as_version_1(index % len(self.items)),
+        )
+
+    def _version_1_identities(self) -> list[object]:
+        decoders = [[str(decoder) for _, decoder in self.runs]]
+        if self.job.llm.config.mask_id is None and len(self.runs) == 1:
+            decoders.append(["threshold:threshold=0.9"])  # then an autoregressive model's default
+        jobs: list[Any] = self.job.version_1_identities()
+        if self.job.options.max_tokens == DEFAULT_MAX_TOKENS[self.job.llm.config.attention]:
+            jobs += [[model, options | {"max_tokens": None}, *rest] for model, options, *rest in jobs]
+        return [["eval", *each] for each in product(jobs, decoders)]
 
     def run(
         self, journal: Journal | None = None, tick: Callable[[Decoder], None] = lambda decoder: None
-    ) -> Results:
+    ) -> list[Run]:
         count, outcomes = len(self.items), dict(journal.rows if journal else {})
+        machine = self.job.llm.machine | {"max_batch": self.job.llm.max_batch}
         for number, (_, decoder) in enumerate(self.runs):
             done = {index - number * count for index in outcomes}
-            for index, outcome in decode(self.job, decoder, done):
-                outcomes[number * count + index] = outcome
+            for index, decoded in decode(self.job, decoder, done):
+                outcomes[number * count + index] = outcome = decoded | {"machine": machine}
                 if journal:
                     journal.add(number * count + index, outcome)
                 tick(decoder)
         graded = grade(self.items * len(self.runs), [outcomes[index] or {} for index in range(self.size)])
-        return self._results([graded[start : start + count] for start in range(0, self.size, count)])
-
-    def _results(self, by_run: list[list[Outcome]]) -> Results:
-        llm, options = self.job.llm, self.job.options
-        shared = {
-            "model": llm.checkpoint.name,
-            "dtype": str(llm.dtype).removeprefix("torch."),
-            "quantize": llm.quantize,
-        }
-        shared |= llm.machine | {"max_batch": llm.max_batch}
-        runs = [
-            shared
-            | {"curve": spec, "decoder": str(decoder), "options": asdict(replace(options, decoder=None))}
-            | {"metrics": summarise(outcomes), "outcomes": outcomes}
-            for (spec, decoder), outcomes in zip(self.runs, by_run, strict=True)
+        return [
+            self._describe(spec, decoder) | _timed_alike(graded[start : start + count], machine)
+            for (spec, decoder), start in zip(self.runs, range(0, self.size, count), strict=True)
         ]
-        # A folder's path is no reader's business.
-        files = {
-            key: Path(path).name
-            for key in ("data", "shots_data")
-            if (path := getattr(self.exam, key)) and Path(path).exists()
-        }
+
+    def _describe(self, spec: str, decoder: Decoder) -> Run:
+        llm, exam = self.job.llm, self.exam
+        traits = {key: getattr(llm.config, key) for key in ("block_size", "attention", "grid")}
         return {
-            "format_version": RESULTS_VERSION,
-            "exam": asdict(self.exam) | files | {"shots": self.exam.wording.shots},
-            "counting": COUNTING,
-            "questions_digest": digest(self.items),
-            "questions": [item.question for item in self.items],
-            "runs": runs,
+            "model": llm.checkpoint.name,
+            "weights": self._job_identity["the weights"],
+            "dtype": self._job_identity["dtype"],
+            "quantize": llm.quantize,
+            "settings": traits | {"style": exam.style, "shots": exam.wording.shots, "raw": exam.raw},
+            "engine": self.engine,
+            "curve": spec,
+            "decoder": str(decoder),
+            "options": asdict(replace(self.job.options, decoder=None)),
         }
+
+
+def _timed_alike(outcomes: list[Outcome], current: dict[str, Any]) -> Run:
+    """A run that was resumed elsewhere keeps all its answers, but the times of one machine only."""
+    machines = [outcome.pop("machine", None) for outcome in outcomes]  # Redraft 0.1.0 noted none
+    kept = current if current in machines else next(filter(None, machines), None)
+    for outcome, machine in zip(outcomes, machines, strict=True):
+        if machine != kept:
+            outcome.update(seconds=None, latency=None)
+    return (kept or dict.fromkeys(current)) | {"metrics": summarise(outcomes), "outcomes": outcomes}
 
 
 def decode(job: Job, decoder: Decoder, done: Container[int] = ()) -> Iterator[tuple[int, Outcome]]:
@@ -124,34 +146,22 @@ def grade(items: Sequence[Item], outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Programs run side by side. math-verify's time limit works only on the main thread."""
     pairs = [(id(item), outcome["text"]) for item, outcome in zip(items, outcomes, strict=True)]
     distinct = dict(zip(pairs, items, strict=True))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    pool, cancelled = ThreadPoolExecutor(os.cpu_count()), Event()
+    try:
         running = {
-            pair: pool.submit(item.answered_by, pair[1])
+            pair: pool.submit(item.verdict, pair[1], cancelled)
             for pair, item in distinct.items()
-            if isinstance(item.answer, Tests)
+            if isinstance(item.grader, Code)
         }
-        right = {
-            pair: running[pair].result() if pair in running else item.answered_by(pair[1])
+        verdicts = {
+            pair: running[pair].result() if pair in running else item.verdict(pair[1])
             for pair, item in distinct.items()
         }
-    return [outcome | {"correct": right[pair]} for pair, outcome in zip(pairs, outcomes, strict=True)]
-
-
-def digest(items: Sequence[Item]) -> str:
-    return hashlib.sha256(json.dumps([item.question for item in items]).encode()).hexdigest()
-
-
-def read_results(path: Path, items: Sequence[Item] | None = None) -> Results:
-    """With `items`, results on other questions are refused, since they cannot be compared."""
-    path.stat()
-    results = read_json(path)
-    require(
-        {"format_version", "runs", "questions_digest"} <= results.keys(),
-        f"{path} is not a file of eval results",
-    )
-    require(results["format_version"] == RESULTS_VERSION, f"{path} was written by a later Redraft; upgrade")
-    require(
-        items is None or results["questions_digest"] == digest(items),
-        f"{path} is about other questions; use the same task and limit",
-    )
-    return results
+    finally:  # on Ctrl-C, queued programs never start and running ones are killed
+        pool.shutdown(wait=False, cancel_futures=True)
+        cancelled.set()
+        pool.shutdown()
+    return [
+        outcome | {"expected": item.answer} | verdicts[pair]._asdict()
+        for pair, item, outcome in zip(pairs, items, outcomes, strict=True)
+    ]

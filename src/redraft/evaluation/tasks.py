@@ -1,18 +1,20 @@
 """The benchmarks: where their data lies, and how each paper asks their questions."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from redraft.errors import require
 from redraft.evaluation import items, word_problems
+from redraft.evaluation.graders import Code
 from redraft.evaluation.items import Item
-from redraft.evaluation.programs import Tests
-from redraft.rows import Columns, Row, read_rows
+from redraft.rows import Columns, Row, read_conversations, read_rows
 from redraft.settings import check_range, check_types, require_known
 
 GENERATED_PROBLEMS = 1000
+MAX_TOKENS = {"dmax": 2048, "rdd": 256}  # each paper gives every benchmark the same
 
 
 class Style(NamedTuple):
@@ -21,6 +23,11 @@ class Style(NamedTuple):
     shown: str = "\n{}\n\n"  # a worked example's solution, after its question
     stops: tuple[str, ...] = ()
     raw_stops: tuple[str, ...] = ()  # only without a chat template, where the model continues the prompt
+
+
+class Questions(NamedTuple):
+    rows: list[Row]  # whose prompts are ready to send
+    items: list[Item]  # which grade them
 
 
 class Task(NamedTuple):
@@ -69,7 +76,7 @@ TASKS = {
         Style(f"{EXPERT}\n[BEGIN]\n", 3, "{}\n[DONE]\n\n", ("[DONE]",)),
         ("google-research-datasets/mbpp:sanitized:prompt+test+validation+train",),
     ),
-    "words": Task(items.own),
+    "words": Task(items.word_problem),
     "own": Task(items.own),
 }
 
@@ -88,11 +95,16 @@ class Exam:
     prompt_column: str | None = None
     response_column: str | None = None
     run_code: bool = False
+    grader: str | None = None
 
     def __post_init__(self) -> None:
         check_types(self)
         require_known(self.task, TASKS, "task")
         require(self.data or self.task != "own", "name your questions with --data")
+        require(
+            not self.grader or self.task == "own",
+            f"{self.task} has its own grader; --grader is for your own questions",
+        )
         check_range(self, "shots", 0)
         check_range(self, "limit", 1)
 
@@ -100,37 +112,48 @@ class Exam:
     def wording(self) -> Style:
         style: Style = getattr(TASKS[self.task], self.style)
         style = style if self.shots is None else style._replace(shots=self.shots)
+        if self.raw and style.shots and style.ask.startswith("{}") and not style.raw_stops:
+            style = style._replace(ask=QUESTION.ask.replace("{}", style.ask), shown=QUESTION.shown)
+        # A model that continues a pattern goes on to invent the next question, and to answer that.
+        next_question = style.ask.partition("{}")[0].partition("\n")[0].strip()
+        if next_question and (self.raw or style.shots) and not style.stops:
+            style = style._replace(stops=(f"\n{next_question}",))
         return style._replace(stops=style.stops + style.raw_stops * self.raw)
 
-    def questions(self, rows: list[Row] | None = None) -> tuple[list[Row], list[Item]]:
-        """Rows whose prompts are ready to send, and the items that grade them.
+    @property
+    def max_tokens(self) -> int | None:
+        """The paper's limit. None leaves it to the model, on questions that are no paper's."""
+        return MAX_TOKENS[self.style] if self.style == "rdd" or TASKS[self.task].hub else None
 
-        `rows` saves reading them again. With no other source of worked examples, the first rows serve, and
+    def questions(self, rows: list[Row] | None = None) -> Questions:
+        """`rows` saves reading them again. With no other source of worked examples, the first rows serve, and
         are then not scored.
         """
         task, style, rows = TASKS[self.task], self.wording, rows or self.rows()
         source = self.shots_data or (None if self.data else task.hub_shots)
         examples = (self._read(source) if source and style.shots else rows)[: style.shots]
+        # Rows beyond the limit count too, so that the limit does not change the grader.
+        item_of = items.AnswerColumn(rows, self.grader).item if self.task == "own" else task.item
         rows = rows[0 if source else style.shots :][: self.limit]
         require(rows and len(examples) == style.shots, f"there are too few rows for {style.shots} shots")
         preamble = "".join(
-            _fill(style.ask, each.question) + _fill(style.shown, each.solution)
-            for each in self._items(examples)
+            _fill(style.ask, _last_question(each.question)) + _fill(style.shown, each.solution)
+            for each in _items(examples, item_of)
         )
-        graded = self._items(rows)
-        require(
-            self.run_code or not any(isinstance(item.answer, Tests) for item in graded),
-            "this task runs the model's code on your machine; read docs/evaluation.md, then pass --run-code",
-        )
+        graded = _items(rows, item_of)
+        if any(isinstance(item.grader, Code) for item in graded):
+            require(os.name == "posix", "limits on the model's code need Linux or macOS; on Windows, use WSL")
+            require(
+                self.run_code,
+                "this task runs the model's code on your machine; "
+                "read docs/evaluation.md, then pass --run-code",
+            )
+        as_text = self.raw and self.task == "own"  # a system column then joins the prompt
         prompts = (
-            preamble + _fill(style.ask, item.question)
-            if preamble or isinstance(item.question, str)
-            else item.question
-            for item in graded
+            _prompt(row.raw_prompt() if as_text else item.question, preamble, style)
+            for row, item in zip(rows, graded, strict=True)
         )
-        return [
-            Row({"prompt": prompt}, row.source) for row, prompt in zip(rows, prompts, strict=True)
-        ], graded
+        return Questions([row.with_prompt(prompt) for row, prompt in zip(rows, prompts, strict=True)], graded)
 
     def rows(self) -> list[Row]:
         if self.data or self.task != "words":
@@ -148,16 +171,34 @@ class Exam:
         ]
 
     def _read(self, data: str) -> list[Row]:
-        return read_rows(data, Columns(self.prompt_column, self.response_column))
-
-    def _items(self, rows: list[Row]) -> list[Item]:
-        graded = []
-        for row in rows:
-            with row.blamed():
-                graded.append(TASKS[self.task].item(row))
-        return graded
+        columns = Columns(self.prompt_column, self.response_column)
+        if self.task == "own":
+            return read_conversations(data, columns, also_used=("tests",))
+        return read_rows(data, columns)
 
 
-def _fill(template: str, text: object) -> str:
-    require(isinstance(text, str), "shots need questions that are text, not conversations")
-    return template.replace("{}", str(text), 1)
+def _items(rows: list[Row], item_of: Callable[[Row], Item]) -> list[Item]:
+    graded = []
+    for row in rows:
+        with row.blamed():
+            graded.append(item_of(row))
+    return graded
+
+
+def _prompt(question: str | list[Any], preamble: str, style: Style) -> str | list[Any]:
+    """In a conversation, the worked examples and the wording go into the last message."""
+    if isinstance(question, str):
+        return preamble + _fill(style.ask, question)
+    if not preamble:
+        return question
+    return [*question[:-1], question[-1] | {"content": _prompt(_last_question(question), preamble, style)}]
+
+
+def _last_question(question: str | list[Any]) -> str:
+    text = question if isinstance(question, str) else question[-1].get("content")
+    require(isinstance(text, str), "shots need questions that are plain text")
+    return str(text)
+
+
+def _fill(template: str, text: str) -> str:
+    return template.replace("{}", text, 1)

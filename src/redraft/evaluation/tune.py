@@ -1,7 +1,9 @@
 """Finds the fastest decoder within a stated loss on half of the prompts, and confirms it on the rest."""
 
+import math
 import random
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -12,8 +14,9 @@ from redraft.engine.options import Options
 from redraft.errors import require
 from redraft.evaluation.answers import marked_answer, same_answer
 from redraft.evaluation.items import Item
-from redraft.evaluation.metrics import Outcome, margin_of, total_of
+from redraft.evaluation.metrics import Outcome, loss_margin, total_of, wilson
 from redraft.evaluation.runs import decode, grade, sweep
+from redraft.identity import digest
 from redraft.jobs import Job
 from redraft.llm import LLM
 from redraft.rows import Row
@@ -52,6 +55,24 @@ class Half:
     def __post_init__(self) -> None:
         self.careful = self._decode(CAREFUL)
 
+    def check_headroom(self, max_loss: float) -> None:
+        """Where careful decoding does no better than a fixed answer, no decoder can be seen to do worse."""
+        count = len(self.careful)
+        if self.items:
+            labels = self.items[0].grader.labels
+            good, guessed = total_of(self.careful, "correct"), 100 * self._commonest_share() if labels else 0
+            found = f"gets {good} of {count} right" + f", where one fixed answer gets {guessed:.0f}%" * bool(
+                labels
+            )
+            advice = "read its answers with `redraft eval --report`, or leave yours out to tune by agreement"
+        else:
+            good, guessed = sum(bool(outcome["text"].strip()) for outcome in self.careful), 0
+            found, advice = f"answers {good} of {count} prompts", "check the prompts with `redraft generate`"
+        require(
+            100 * wilson(good, count)[0] - guessed > max_loss,
+            f"these prompts cannot show a loss of {max_loss:g} points: careful decoding {found}; {advice}",
+        )
+
     def trial(self, decoder: Decoder) -> Trial:
         outcomes = self._decode(decoder)
         losses = [
@@ -65,7 +86,10 @@ class Half:
         ]
         speed = total_of(outcomes, "tokens") / total_of(outcomes, "forwards")
         speed_up = total_of(self.careful, self.cost) / total_of(outcomes, self.cost)
-        return Trial(decoder, self.held_apart, statistics.fmean(losses), margin_of(losses), speed, speed_up)
+        return Trial(decoder, self.held_apart, statistics.fmean(losses), loss_margin(losses), speed, speed_up)
+
+    def _commonest_share(self) -> float:
+        return max(Counter(item.answer.casefold() for item in self.items or []).values()) / len(self.careful)
 
     def _decode(self, decoder: Decoder) -> list[Outcome]:
         outcomes = [outcome for _, outcome in sorted(decode(self.job, decoder))]
@@ -82,20 +106,20 @@ def tune(
     raw: bool = False,
 ) -> Iterator[Trial]:
     """Yields every trial. The last is the answer if it is held apart and within the loss; else CAREFUL is."""
-    require(
-        len(rows) >= FEWEST_PROMPTS, f"tuning needs at least {FEWEST_PROMPTS} prompts; give a few hundred"
-    )
+    parts = halves(rows, max_loss)
     require(
         llm.config.block_size > 1,
         f"{llm.checkpoint.name} decodes one token at a time, so there is nothing to tune",
     )
-    order = random.Random(0).sample(range(len(rows)), len(rows))  # files are often sorted
-    parts = order[::2], order[1::2]
-    jobs = [Job(llm, [rows[i] for i in part], Row.prompt if raw else Row.question, options) for part in parts]
+    jobs = [
+        Job(llm, [rows[i] for i in part], Row.raw_prompt if raw else Row.question, options) for part in parts
+    ]
     choosing, confirming = (
         Half(job, [items[i] for i in part] if items else None, part is parts[1], cost)
         for job, part in zip(jobs, parts, strict=True)
     )
+    for half in (choosing, confirming):
+        half.check_headroom(max_loss)
     passed = []
     for spec in ANY_MODEL + REVISING.get(llm.decoder.name, []):
         for decoder in sweep(spec):
@@ -108,6 +132,23 @@ def tune(
         yield (trial := confirming.trial(candidate.decoder))
         if trial.loss <= max_loss:
             return
+
+
+def halves(rows: Sequence[Row], max_loss: float) -> tuple[list[int], list[int]]:
+    """The rows to choose on, and those to confirm on. Each half must be able to show the loss."""
+    require(
+        0 < max_loss < 100, "no prompts can show a loss of that size; give a --max-loss between 0 and 100"
+    )
+    # A repeated prompt is no new evidence, and must not stand in both halves.
+    distinct = list({digest(row.question()): index for index, row in enumerate(rows)}.values())
+    fewest = max(FEWEST_PROMPTS, 2 * math.ceil(100 / max_loss))
+    require(
+        len(distinct) >= fewest,
+        f"{len(distinct)} different prompts cannot show a loss of {max_loss:g} points; "
+        f"give at least {fewest} (see --limit), or raise --max-loss",
+    )
+    order = random.Random(0).sample(distinct, len(distinct))  # files are often sorted
+    return order[::2], order[1::2]
 
 
 def agreement(text: str, careful: str) -> float:

@@ -96,6 +96,13 @@ def test_each_layout_is_read_whole(fields, expected, tmp_path, caplog):
     assert not caplog.text
 
 
+def test_a_column_that_only_shares_a_parts_name_is_reported(tmp_path, caplog):
+    others = {"history": "long", "tools": ["saw"], "context": {"a": 1}, "conversation": "A: hi", "options": 3}
+    write_rows(tmp_path / "a.jsonl", [{"prompt": "a"} | others])
+    [row] = read_conversations(tmp_path / "a.jsonl")
+    assert row.prompt() == "a" and all(f'"{name}"' in caplog.text for name in others)
+
+
 def test_named_columns_keep_their_companions_and_a_template_takes_any(tmp_path, caplog):
     fields = {"Task": "Add {note}", "input": "1 2", "sum": "3", "note": "n", "id": 1}
     write_rows(tmp_path / "a.jsonl", [fields])

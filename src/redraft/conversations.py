@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -72,10 +73,10 @@ class Layout:
         has_turns, question, text = True, self._turns(), None
         if not question:
             is_text = not self.columns.prompt and not self._find(PROMPT) and self._find(TEXT)
-            text = self._text(self._take(TEXT), "text") if is_text else None
+            text = _prose(self._take(TEXT)) if is_text else None
             has_turns, question = False, [*self._history(), _user(text or self._prompt())]
-        if question[0]["role"] != "system" and (system := self._take(SYSTEM)):
-            question.insert(0, {"role": "system", "content": self._text(system, "system")})
+        if question[0]["role"] != "system" and (system := self._take(SYSTEM, _is_prose)):
+            question.insert(0, {"role": "system", "content": _prose(system)})
 
         answered = question[-1]["role"] == "assistant"
         own = [question.pop()] if answered else []
@@ -89,15 +90,18 @@ class Layout:
 
     def _turns(self) -> list[Message]:
         """Empty unless the prompt is stored as messages."""
-        name = self.columns.names[0] if self.columns.prompt else self._find(MESSAGES) or self._find(PROMPT)
+        usual = self._find(MESSAGES, _is_structured) or self._find(PROMPT) or self._find(("messages",))
+        name = self.columns.names[0] if self.columns.prompt else usual
         if not name and isinstance(self.fields.get("chosen"), list):
             name = "chosen"  # a preference pair whose prompt lies within its answers
         if name is None or name not in self.fields or PLACEHOLDER.search(self.columns.prompt or ""):
             return []
-        if name not in MESSAGES and not isinstance(self.fields[name], list | dict):
+        stored = self.fields[name]
+        packed = name in MESSAGES and (name == "messages" or _is_structured(stored))
+        if not packed and not isinstance(stored, list | dict):
             return []
         self.used.add(name)
-        return read_messages(self.fields[name], name)
+        return read_messages(stored, name)
 
     def _prompt(self) -> str:
         if self.columns.prompt and PLACEHOLDER.search(self.columns.prompt):
@@ -109,8 +113,8 @@ class Layout:
                 "name its column with --prompt-column"
             )
         require(not is_blank(asked), "the prompt is empty")
-        parts = [self._take(CONTEXT), asked, self._take(("input",))]
-        prompt = PARAGRAPH.join(self._text(part, "prompt") for part in parts if part is not None)
+        parts = [self._take(CONTEXT, _is_prose), asked, self._take(("input",), _is_prose)]
+        prompt = PARAGRAPH.join(_prose(part) for part in parts if part is not None)
         if choices := read_choices(self.fields.get(name := self._find(CHOICES) or "")):
             self.used.add(name)
             prompt += "".join(
@@ -120,7 +124,7 @@ class Layout:
 
     def _history(self) -> list[Message]:
         """Alpaca's earlier turns, as pairs."""
-        if not (history := unpacked(self._take(("history",)))):
+        if not (history := unpacked(self._take(("history",), _is_structured))):
             return []
         if not isinstance(history, list) or not all(isinstance(pair, list | tuple) for pair in history):
             return read_messages(history, "history")
@@ -165,7 +169,7 @@ class Layout:
     def _template_arguments(self) -> dict[str, Any]:
         arguments = unpacked(self._take(("chat_template_kwargs",))) or {}
         require(isinstance(arguments, dict), '"chat_template_kwargs" must be a JSON object')
-        stored = self._take(("tools", "functions"))
+        stored = self._take(("tools", "functions"), _is_structured)
         return arguments | ({"tools": tools} if stored and (tools := read_tools(stored)) else {})
 
     def _filled(self, template: str) -> str:
@@ -177,23 +181,30 @@ class Layout:
         require(name.strip().lower() in self.names, f'a row needs "{name}", but has only {self.held}')
         return self.fields.get(name.strip().lower())
 
-    def _find(self, names: tuple[str, ...]) -> str | None:
-        free = (name for name in names if name not in self.used)
-        return next((name for name in free if not is_blank(self.fields.get(name))), None)
+    def _find(self, names: tuple[str, ...], fits: Callable[[Any], bool] = lambda value: True) -> str | None:
+        """A column that only shares its name with a part, and does not fit it, is left to be reported."""
+        free = (name for name in names if name not in self.used and not is_blank(self.fields.get(name)))
+        return next((name for name in free if fits(self.fields[name])), None)
 
-    def _take(self, names: tuple[str, ...]) -> Any:
-        if name := self._find(names):
+    def _take(self, names: tuple[str, ...], fits: Callable[[Any], bool] = lambda value: True) -> Any:
+        if name := self._find(names, fits):
             self.used.add(name)
         return self.fields[name] if name else None
 
-    @staticmethod
-    def _text(value: Any, part: str) -> str:
-        pieces = value if isinstance(value, list) else [value]
-        require(
-            all(map(is_scalar, pieces)),
-            f"the {part} must be text; give a template, as in --prompt-column '{{question}}'",
-        )
-        return PARAGRAPH.join(map(as_text, pieces))
+
+def _is_prose(value: Any) -> bool:
+    return all(map(is_scalar, value if isinstance(value, list) else [value]))
+
+
+def _prose(value: Any) -> str:
+    require(_is_prose(value), "the prompt must be text or messages")
+    return PARAGRAPH.join(map(as_text, value if isinstance(value, list) else [value]))
+
+
+def _is_structured(value: Any) -> bool:
+    """Whether it holds nothing but lists or objects, as turns and tools do."""
+    items = whole if isinstance(whole := unpacked(value), list) else [whole]
+    return all(isinstance(unpacked(item), list | tuple | dict) for item in items)
 
 
 def read_choices(stored: Any) -> list[str]:

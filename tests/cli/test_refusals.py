@@ -49,6 +49,7 @@ def refused(redraft, tmp_path):
 )
 def test_a_bad_model(command, config, tensors, message, refused, tmp_path):
     weights = edited_copy("sdar", tmp_path / "model", config, tensors) / "model.safetensors"
+    weights.with_name("redraft.json").write_text('{"format_version": 1, "block_size": 4}')
     if message == "truncated":
         weights.write_bytes(weights.read_bytes()[:-100])
     assert message in refused(*command, "--model", "model")
@@ -72,7 +73,8 @@ def test_an_unreachable_hub(command, refused, monkeypatch, tmp_path):
 )
 def test_a_missing_extra(module, extra, arguments, refused, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, "redraft.cluster", raising=False)
+    for importer in ("redraft.cluster", "redraft.server.app"):
+        monkeypatch.delitem(sys.modules, importer, raising=False)
     assert f"pip install '.[{extra}]'" in refused(*arguments, "--model", "tiny")
 
 

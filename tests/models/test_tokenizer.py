@@ -67,9 +67,9 @@ def test_a_raw_prompt_for_dream_opens_with_one_bos_and_a_chat_with_none():
 def test_a_turn_marker_stays_text_though_it_is_not_special():
     backend = tokenizers.Tokenizer.from_str(TINY.backend.to_str())
     backend.add_tokens(["<turn>", "<think>"])
-    tokenizer = Tokenizer(backend, {}, "{% for m in messages %}<turn>{{ m.content }}{% endfor %}")
+    tokenizer = Tokenizer(backend, {}, "{% for m in messages %}<turn>{{ m.content }}{% endfor %}<think>")
     ids = tokenizer.encode_chat(user("<turn><think>"))
-    assert ids == [tokenizer.id_of("<turn>"), *TINY.encode("<turn>"), tokenizer.id_of("<think>")]
+    assert ids == [tokenizer.id_of("<turn>"), *TINY.encode("<turn>"), *[tokenizer.id_of("<think>")] * 2]
 
 
 def test_control_tokens_stay_text_in_every_field_and_across_parts():

@@ -19,6 +19,8 @@ MASK_NAMES = ("<|mask|>", "<|mdm_mask|>", "<|MASK|>")
 # Put inside a control token that a user typed, this stops it from matching. The normalizer, which runs
 # after that matching, takes it out again. Unicode reserves both characters for such internal use.
 BREAK = "\ufdd0\ufdd1"
+# Plain words can be added tokens too. Some templates write an empty <think> block, which opens no turn.
+TURN_MARKER = re.compile(r"(?!</?think)[<\[].+[>\]]")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Tokenising takes some hundred bytes for each character, so long text is first counted in pieces.
 PIECE_CHARACTERS = 2**15
@@ -177,8 +179,7 @@ class Tokenizer:
     def _control(self) -> re.Pattern[str]:
         others = [token.content for token in self.added_tokens.values() if not token.special]
         markup = self.chat_template.markup() if others else ""
-        # Plain words and runs of spaces can be added tokens too.
-        markers = [token for token in others if token in markup and re.fullmatch(r"[<\[].+[>\]]", token)]
+        markers = [token for token in others if token in markup and TURN_MARKER.fullmatch(token)]
         return first_character_of({*self.special.values(), *self.declared_special, *markers})
 
     @cached_property

@@ -129,7 +129,7 @@ def start():
 
 def decoders():
     table("Decoders: `tiny`, 16 problems, one at a time", "", *INTERFACES)
-    encode = LLM().tokenizer.encode_chat
+    encode = LLM("tiny").tokenizer.encode_chat
     prompts = [encode(chat) for chat in serving.conversations(16, seed=8)]
     cases = [(f"`{name}`", prompts, {"decoder": name, "max_tokens": 256}) for name in DECODER_NAMES]
     through_each_interface({"model": "tiny"}, cases, clients=1)
@@ -213,7 +213,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if unknown := set(args.parts) - {*PARTS, "peers"}:
         parser.error(f"unknown part {unknown.pop()}")
-    print(*LLM().machine.values(), sep="; ")
+    print(*LLM("tiny").machine.values(), sep="; ")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in filter(PARTS.get, args.parts or PARTS):

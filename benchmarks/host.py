@@ -16,7 +16,7 @@ class StubbedRunner(FusedRunner):
         return lambda: None
 
 
-llm = LLM(device="cpu")
+llm = LLM("tiny", fused=False, device="cpu")
 llm.engine.runner = StubbedRunner(llm.engine.runner.model, llm.engine.runner.pool)
 for batch in (1, 32):
     for decoder in ("vanilla:steps=6", "threshold", "spd", "rdd"):

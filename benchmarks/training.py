@@ -24,9 +24,13 @@ from redraft.training.trainer import Trainer
 
 
 class ShapeTrainer(Trainer):
-    def open_source(self):
+    def describe_source(self):
         model = self.recipe.model
-        return open_shape(model) if model.startswith(SHAPE_PREFIX) else super().open_source()
+        return open_shape(model)[0] if model.startswith(SHAPE_PREFIX) else super().describe_source()
+
+    def open_weights(self):
+        model = self.recipe.model
+        return open_shape(model)[1] if model.startswith(SHAPE_PREFIX) else super().open_weights()
 
 
 def plain_step(trainer):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from redraft.decoding import (
         RDD,
         SPD,
+        Autoregressive,
         Dream,
         Edit,
         Entropy,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         Hierarchical,
         Redraft,
         Saber,
+        Speculative,
         Threshold,
         Vanilla,
     )
@@ -24,10 +26,12 @@ if TYPE_CHECKING:
     from redraft.llm import LLM
 
 __version__ = "0.1.0"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 __all__ = [
     "LLM",
     "RDD",
     "SPD",
+    "Autoregressive",
     "Dream",
     "Edit",
     "Entropy",
@@ -38,6 +42,7 @@ __all__ = [
     "RedraftError",
     "Result",
     "Saber",
+    "Speculative",
     "Threshold",
     "Vanilla",
 ]

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from redraft import DEFAULT_MODEL
 from redraft.decoding import parse_decoder
 from redraft.engine.options import Options
 from redraft.engine.request import Request, Result
@@ -28,13 +29,16 @@ class Worker:
         self.active: dict[int, Request] = {}
         return self.llm.dtype, self.llm.device, self.llm.max_batch, self.llm.machine
 
+    def reset_prefix_cache(self) -> None:
+        self.llm.reset_prefix_cache()
+
     def turn(self, prompts: Numbered, options: Options) -> list[tuple[int, Result]]:
         for index, prompt in prompts:
             self.active[index] = self.llm.request(prompt, options)
             self.llm.engine.add(self.active[index])
         deadline = time.monotonic() + TURN_SECONDS
-        while self.llm.engine.step() and time.monotonic() < deadline:
-            pass
+        while not all(each.done for each in self.active.values()) and time.monotonic() < deadline:
+            self.llm.engine.step()
         done = [index for index, request in self.active.items() if request.done]
         return [(index, self.active.pop(index).result()) for index in done]
 
@@ -42,8 +46,10 @@ class Worker:
 class Cluster:
     """Stands in for an `LLM` in a `Job`. It joins the running cluster, or the one at RAY_ADDRESS."""
 
-    def __init__(self, workers: int | None = None, model: str = "tiny", **settings: Any) -> None:
-        traits: dict[str, Any] = {key: settings.get(key) for key in ("block_size", "attention", "grid")}
+    def __init__(self, workers: int | None = None, model: str = DEFAULT_MODEL, **settings: Any) -> None:
+        traits: dict[str, Any] = {
+            key: settings.get(key) for key in ("block_size", "attention", "grid", "revision")
+        }
         self.checkpoint = open_checkpoint(model, **traits)
         self.config, self.quantize = self.checkpoint.config, settings.get("quantize")
         self.decoder = parse_decoder(self.checkpoint.default_decoder)
@@ -66,8 +72,13 @@ class Cluster:
         settings["model"] = (
             str(self.checkpoint.folder.resolve()) if Path(model).expanduser().is_dir() else model
         )
+        if (drafter := settings.get("drafter")) and Path(drafter).expanduser().is_dir():
+            settings["drafter"] = str(Path(drafter).expanduser().resolve())
         loading = [worker.load.remote(settings) for worker in self.workers]
         self.dtype, self.device, self.max_batch, self.machine = _get(loading)[0]
+
+    def reset_prefix_cache(self) -> None:
+        _get([worker.reset_prefix_cache.remote() for worker in self.workers])
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         return encode_prompt(prompt, options, self.checkpoint)[0]

@@ -1,16 +1,19 @@
 """What the hardware can do."""
 
 import ctypes
-import os
 import platform
-import resource
 import sys
+from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from redraft import __version__
-from redraft.errors import RedraftError, require
+from redraft.errors import EngineLost, RedraftError, one_line, require
+
+# Where a container finds its limit, under cgroups v2 and v1.
+MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -32,12 +35,36 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_cpu_kernels(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return False
+    from redraft.kernels.cpu.simd import SUPPORTED  # Numba is slow to import
+
+    return SUPPORTED
+
+
+def check_device(device: torch.device) -> None:
+    """After some errors, such as an illegal address, a GPU refuses all further work."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise EngineLost(f"{device} has failed ({one_line(error)}); start again") from None
+
+
 def usable_memory(device: torch.device) -> int:
-    """In bytes: what a GPU has free, or all of the host's, where other programs can be paged out."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """In bytes: what a GPU has free, or all that the host allows, where other programs can be paged out."""
+    limits = [path.read_text().strip() for path in MEMORY_LIMITS if path.exists()]
+    host = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
+    if device.type == "mps":
+        return min(host, torch.mps.recommended_max_memory())
+    if device.type != "cuda":
+        return host
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if torch.cuda.get_device_properties(device).is_integrated:
+        # It shares the host's memory, and its driver counts the file cache as taken.
+        return min(host, psutil.virtual_memory().available) + cached
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def least_over_ranks(value: int, device: torch.device) -> int:
@@ -50,6 +77,10 @@ def peak_memory(device: torch.device) -> int:
     """In bytes, since the process began. On a CPU it includes Python and torch themselves."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # which Windows lacks
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -10,6 +10,10 @@ class EngineLost(RedraftError):
     """A process that held part of the model has ended, so no request can be answered any more."""
 
 
+class KVLost(RuntimeError):
+    """A step failed, and took the KV pool's contents with it. The model is ready to run again."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise RedraftError(message)

@@ -1,5 +1,6 @@
 """The public entry point."""
 
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from redraft import DEFAULT_MODEL
 from redraft.decoding import Decoder, parse_decoder
 from redraft.devices import describe_machine
 from redraft.engine.draft import Draft, draft_of
@@ -18,11 +20,11 @@ from redraft.engine.packing import pack_text
 from redraft.engine.request import Request, Result, check_token_ids, measure
 from redraft.engine.setup import EngineSettings, build_engine
 from redraft.errors import require
-from redraft.models.checkpoint import Checkpoint, open_checkpoint
+from redraft.models.checkpoint import Checkpoint, describe_checkpoint
 from redraft.models.config import Attention, Grid
 from redraft.models.shapes import SHAPE_PREFIX, open_shape
 from redraft.models.tokenizer import Messages
-from redraft.models.weights import StoredWeights, Weights
+from redraft.models.weights import Weights
 from redraft.settings import build
 
 # Raw text, token ids, or a conversation for the chat template.
@@ -37,24 +39,24 @@ class LLM:
 
     def __init__(
         self,
-        model: str | Path = "tiny",
+        model: str | Path = DEFAULT_MODEL,
         *,
         block_size: int | None = None,
         attention: Attention | None = None,
         grid: Grid | None = None,
+        revision: str | None = None,
         **settings: Any,
     ) -> None:
         engine_settings = build(EngineSettings, settings, "setting")
         traits: dict[str, Any] = {"block_size": block_size, "attention": attention, "grid": grid}
-        weights: Weights
+        weights: Weights | None = None
         if str(model).startswith(SHAPE_PREFIX):
             self.checkpoint, weights = open_shape(str(model), **traits)
         else:
-            self.checkpoint = open_checkpoint(model, **traits)
-            weights = StoredWeights(self.checkpoint.folder)
+            self.checkpoint = describe_checkpoint(model, revision=revision, **traits)
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
         self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
-        self.engine = build_engine(self.checkpoint, weights, engine_settings)
+        self.engine = build_engine(self.checkpoint, engine_settings, weights)
         self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
         self.device, self.dtype = self.engine.runner.device, self.engine.dtype
         self.tensor_parallel = engine_settings.tensor_parallel
@@ -79,7 +81,9 @@ class LLM:
             isinstance(each, list | tuple) for each in messages
         )
         conversations: Any = messages if several and messages else [messages]
-        return self.generate([self.tokenizer.encode_chat(each) for each in conversations], **options)
+        return self.generate(
+            [self.tokenizer.encode_chat(each, limit=self.config.context) for each in conversations], **options
+        )
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
         """Pieces of text that can no longer change. Joined, they are `generate`'s text."""
@@ -98,11 +102,14 @@ class LLM:
         """The whole answer as it stands after each step. The last draft holds the result."""
         request = self.request(prompt, replace(parse_options(options), trace=True))
 
+        # Another thread may advance the request several steps before this one looks.
+        waiting: deque[Draft] = deque()
+        request.on_step = lambda stepped: waiting.append(draft_of(stepped, self.tokenizer))
+
         def each_step() -> Generator[Draft, None, None]:
             for _ in self._follow(request):
-                with self.engine.lock:
-                    draft = draft_of(request, self.tokenizer)
-                yield draft
+                while waiting:
+                    yield waiting.popleft()
 
         return each_step()
 
@@ -114,6 +121,10 @@ class LLM:
             len(ids) <= config.context, f"{len(ids)} tokens exceed the model's context of {config.context}"
         )
         return self.engine.runner.apply(methodcaller("logits", pack_text(ids, config)))
+
+    def reset_prefix_cache(self) -> None:
+        with self.engine.lock:
+            self.engine.scheduler.prefixes.clear()
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         """The prompt's token ids, once it is known that a request for it can run."""
@@ -151,12 +162,13 @@ class LLM:
 
     def _follow(self, request: Request) -> Iterator[None]:
         """Yields after each step. If the caller stops early, the request's memory is returned."""
-        self.engine.add(request)
         try:
+            self.engine.add(request)
             while True:
                 if not request.done:
                     self.engine.step()
-                done = request.done
+                with self.engine.lock:  # so that a step under way in another thread has ended
+                    done = request.done
                 if done:
                     request.result()  # raises its error, if it failed
                 yield
@@ -169,10 +181,14 @@ class LLM:
 def encode_prompt(prompt: Prompt, options: Options, checkpoint: Checkpoint) -> tuple[list[int], int]:
     """Its token ids, and the length of its canvas."""
     if isinstance(prompt, str):
-        ids = checkpoint.tokenizer.encode(prompt)
+        ids = checkpoint.tokenizer.encode(prompt, limit=checkpoint.config.context)
     else:
         items = _as_list(prompt)
-        ids = checkpoint.tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
+        ids = (
+            checkpoint.tokenizer.encode_chat(items, limit=checkpoint.config.context)
+            if items and isinstance(items[0], Mapping)
+            else items
+        )
     return ids, measure(ids, options, checkpoint).length
 
 

@@ -48,8 +48,8 @@ def test_requests_wait_when_kv_memory_is_full_and_reused_slots_leak_nothing(fami
     small.engine.step()
     assert small.engine.scheduler.waiting
     while not is_idle(small):
-        slots = [slot for request in small.engine.scheduler.running for slot in request.slots]
-        assert len(slots) == len(set(slots)) and max(slots, default=0) < 120
+        pages = [page for request in small.engine.scheduler.running for page in request.pages]
+        assert len(pages) == len(set(pages)) and max(pages, default=0) < 4
         small.engine.step()
     assert [request.result() for request in requests] == run(golden_llm(family), jobs)
 

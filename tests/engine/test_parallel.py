@@ -83,7 +83,7 @@ def test_ctrl_c_in_mid_step_leaves_the_ranks_in_step():
 
 def test_no_rank_outlives_a_killed_parent():
     program = (
-        "import os, redraft; llm = redraft.LLM(device='cpu', tensor_parallel=2);"
+        "import os, redraft; llm = redraft.LLM('tiny', device='cpu', tensor_parallel=2);"
         "print(*(rank.process.pid for rank in llm.engine.runner.ranks), flush=True); os.kill(os.getpid(), 9)"
     )
     pids = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE).stdout.split()

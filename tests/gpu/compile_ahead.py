@@ -55,7 +55,7 @@ def step_through(config, mode):
             model.set_submodule(path, QuantizedLinear(module, mode_at(path, mode), torch.bfloat16))
     runner = FusedRunner(model, KVPool(model.config, 4096, META, torch.bfloat16))
     for bucket in BUCKETS:
-        runner.forward(StepBuffers(bucket, META))
+        runner.forward(StepBuffers(bucket, META, 0, torch.bfloat16))
 
 
 def resources(kernel):

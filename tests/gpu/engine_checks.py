@@ -19,8 +19,7 @@ ON_GPU = DEVICE.type == "cuda"
 
 
 def unpacked_llm(family, **settings):
-    with patch("redraft.engine.loading.pack_for_cpu", lambda module, mode: module):
-        return LLM(GOLDEN / family, device=DEVICE, block_size=8, fused=False, **settings)
+    return LLM(GOLDEN / family, device=DEVICE, block_size=8, fused=False, **settings)
 
 
 @cache

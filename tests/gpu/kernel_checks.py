@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redraft.decoding.spans import Span
-from redraft.engine.buckets import tiles_of
+from redraft.decoding.spans import Span, with_tree
+from redraft.decoding.tree import MOST_NODES, DraftTree
 from redraft.engine.kv import KVPool
-from redraft.engine.packing import PackedStep
+from redraft.engine.packing import tiles_of
 from redraft.kernels import reference, sampling
 from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing
 from redraft.kernels.quantization import quantize
@@ -78,18 +78,27 @@ def rotate_and_store(dtype, dim, half, normed):
 
 
 def attend(dtype, heads, kv_heads, dim, spare_tiles):
-    """A span deep in a long canvas, beside a block-causal one. Unwritten slots hold NaN."""
-    spans = [Span(140, 145, np.full(5, 150), None), Span(0, 12, np.arange(12) // 4 * 4 + 4, None)]
-    bases, slots = [20, 3], torch.tensor([*range(160, 165), *range(3, 15)], device=DEVICE)
-    pool = KVPool(replace(LLADA_8B, layers=1, kv_heads=kv_heads, head_dim=dim), 200, DEVICE, dtype)
-    pool.memory.fill_(torch.nan)[:, :, 20:170].normal_()
-    q, k, v = (randn(17, count, dim, dtype=dtype) for count in (heads, kv_heads, kv_heads))
-    expected = pool.attends(spans, bases, slots)[0](q, k, v)
+    """A span deep in a long canvas, a block-causal one, and a full draft tree. Unwritten slots hold NaN."""
+    tree = DraftTree()
+    for node in range(MOST_NODES):
+        tree.add(node // 2 - 1, 0, 0)
+    spans = [
+        Span(140, 145, np.full(5, 150), None),
+        Span(0, 12, np.arange(12) // 4 * 4 + 4, None),
+        with_tree(Span(9, 10, np.array([10]), None), tree),
+    ]
+    pages, fed = [[5, 1, 2, 4, 3], [0], [6, 8]], 18 + MOST_NODES
+    pool = KVPool(replace(LLADA_8B, layers=1, kv_heads=kv_heads, head_dim=dim), 288, DEVICE, dtype)
+    pool.memory.fill_(torch.nan)[:, :, 32:201].normal_()
+    q, k, v = (randn(fed, count, dim, dtype=dtype) for count in (heads, kv_heads, kv_heads))
+    expected = pool.for_step(spans, pages)[0](q, k, v)
 
-    tiles = tiles_of(PackedStep(spans, bases, *[None] * 5), attention.tile_positions(heads, kv_heads))
-    tiles, visible = ints(tiles + [(0, 0, 0)] * spare_tiles), ints([*spans[0].visible, *spans[1].visible, 0])
+    tiles = tiles_of(spans, pages, attention.tile_positions(heads, kv_heads))[:, :3].tolist()
+    visible = [*np.concatenate([span.visible for span in spans]), 0]
+    ancestors = [*np.concatenate([span.ancestors() for span in spans]), 0]
+    operands = map(ints, (np.concatenate(pages), tiles + [[0, 0, 0]] * spare_tiles, visible, ancestors))
     assert_near(
-        attention.attend(F.pad(q, (0, 0, 0, 0, 0, 1)), *pool.layers[0], tiles, visible)[:17], expected, dtype
+        attention.attend(F.pad(q, (0, 0, 0, 0, 0, 1)), *pool.layers[0], *operands)[:fed], expected, dtype
     )
 
 

@@ -1,23 +1,111 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from redraft.kernels import cpu, quantization
+from redraft.decoding.spans import Span, with_tree
+from redraft.decoding.tree import ROOT, DraftTree
+from redraft.engine.cpu import CpuOps, PanelKVPool
+from redraft.engine.kv import KVPool
+from redraft.kernels import quantization, reference
+from redraft.kernels.cpu import simd
+from redraft.kernels.cpu.packing import PackedMatrix
+from redraft.models.ops import PLAIN
+from redraft.models.shapes import LLADA_8B
+from redraft.models.transformer import SelfAttention, rope_frequencies, rotation_at
+
+pytestmark = pytest.mark.skipif(not simd.SUPPORTED, reason="the kernels need x86 with AVX2")
+CPU = torch.device("cpu")
+FORMATS = [
+    (torch.float32, None, 1e-6),
+    (torch.float16, None, 1e-6),
+    (torch.bfloat16, None, 0.004),
+    (torch.float32, "int8", 0.025),
+    (torch.float32, "int4", 0.1),
+]
 
 
-@pytest.mark.parametrize("rows", [1, 33])
-@pytest.mark.parametrize("float32_output", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_packed_products_match_the_reference(dtype, float32_output, rows, monkeypatch):
-    monkeypatch.setattr(quantization, "SLICE_ELEMENTS", 1)
+def relative_error(ours, expected):
+    return ((torch.from_numpy(ours) - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(("dtype", "mode", "error"), FORMATS)
+def test_products_match_the_reference_survive_outliers_and_ignore_their_batch(
+    dtype, mode, error, monkeypatch
+):
+    monkeypatch.setattr(quantization, "CACHED_ELEMENTS", 1)
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(100, 64).to(dtype), torch.randn(100).to(dtype), torch.randn(rows, 64)
-    product = cpu.pack(weight, bias, None, float32_output)
-    if product is None:
-        pytest.skip("this CPU has no packed route for the dtype")
-    result = product(x)
-    assert result.dtype == torch.float32 or not float32_output
-    tolerance = 1e-4 if result.dtype == torch.float32 else 0.2
-    torch.testing.assert_close(
-        result.float(), F.linear(x, weight.float(), bias.float()), atol=tolerance, rtol=0
+    for outputs, inputs, rows in [(150, 200, 21), (64, 2049, 300), (7, 65, 2)]:
+        weight, bias, x = (
+            torch.randn(outputs, inputs).to(dtype),
+            torch.randn(outputs),
+            torch.randn(rows, inputs),
+        )
+        x[0] *= 1000
+        x[:, 7] *= 30
+        matrix, expected = PackedMatrix(weight, bias, mode), F.linear(x, weight.float(), bias)
+        ours = matrix.multiply(x.numpy())
+        assert relative_error(ours[1:], expected[1:]) < error * (2 if outputs == 7 else 1)
+        assert np.array_equal(matrix.multiply(x[-1:].numpy()), ours[-1:])
+        if not outputs % 2:
+            gated = matrix.multiply(x.numpy(), gated=True)
+            assert relative_error(gated[1:], reference.swiglu(torch.from_numpy(ours[1:]))) < 1e-6
+
+
+def test_all_experts_are_multiplied_in_one_call():
+    torch.manual_seed(0)
+    weight, x, counts = torch.randn(5, 70, 40), torch.randn(14, 40), torch.tensor([0, 11, 1, 0, 2])
+    expected = reference.by_expert(lambda rows, expert: F.linear(rows, weight[expert]), x, counts)
+    ours = PackedMatrix(weight).multiply(x.numpy(), np.array([0, 0, 11, 12, 12, 14]))
+    assert relative_error(ours, expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "qk_norm", "error"), [(torch.float32, 12, True, 1e-5), (torch.bfloat16, 80, False, 0.01)]
+)
+def test_attention_over_scattered_pages_equals_the_plain_one(dtype, dim, qk_norm, error):
+    """Two prompts; then a draft tree after one, and a block inside the other. Unwritten slots hold NaN."""
+    torch.manual_seed(0)
+    config = replace(
+        LLADA_8B, layers=1, heads=6, kv_heads=2, head_dim=dim, rotary_dim=8, hidden_size=8, qk_norm=qk_norm
     )
+    module = SelfAttention(config).requires_grad_(False)
+    for gain in module.parameters():
+        gain.normal_()
+    tree = DraftTree()
+    for parent in (ROOT, ROOT, 0, 1, 3, 0):
+        tree.add(parent, 0, 0)
+    steps = [
+        [Span(0, 60, np.arange(1, 61), None), Span(0, 70, np.full(70, 70), None)],
+        [with_tree(Span(60, 61, np.array([61]), None), tree), Span(20, 25, np.full(5, 70), None)],
+    ]
+    pages, (plain, fast) = (
+        [[4, 0, 5], [1, 2, 3]],
+        (kind(config, 192, CPU, dtype) for kind in (KVPool, PanelKVPool)),
+    )
+    for pool in (plain, fast):
+        pool.memory.fill_(torch.nan)
+    for spans in steps:
+        fed = sum(span.stop - span.start for span in spans)
+        qkv, rotation = torch.randn(fed, 10 * dim), rotation_at(torch.arange(fed), rope_frequencies(config))
+        expected = PLAIN.attend(module, qkv, rotation, plain.for_step(spans, pages)[0])
+        ours = CpuOps().attend(
+            module, qkv.numpy(), [each.numpy() for each in rotation], fast.for_step(spans, pages)[0]
+        )
+        assert relative_error(ours, expected.float()) < error
+    for pool in (plain, fast):
+        pool.copy(np.array([130, 40]), np.array([3, 161]))
+    torch.testing.assert_close(
+        fast.read(0, pages[0], 67), plain.read(0, pages[0], 67), atol=5 * error, rtol=0
+    )
+
+
+@pytest.mark.skipif(not simd.AVX512, reason="the tests above already ran on AVX2")
+def test_the_same_holds_with_avx2_alone():
+    older = {"NUMBA_CPU_NAME": "znver3", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | older, check=True)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from redraft import LLM, RedraftError
 from redraft.engine.loading import weight_bytes
-from redraft.kernels import cpu, quantization
+from redraft.kernels import quantization
 from redraft.kernels.quantization import spread
 from redraft.models.layers import Linear, RMSNorm, Router
 from redraft.models.quantized import QuantizedLinear
@@ -35,18 +35,6 @@ def test_spreading_both_sides_keeps_their_product(linear):
 def test_each_format_errs_by_no_more_than_its_bits_imply(mode, error, linear):
     x = torch.randn(20, 200)
     assert 0 < relative_error(QuantizedLinear(linear, mode, torch.float32)(x), linear(x)) < error
-
-
-@pytest.mark.skipif(not cpu.has_fbgemm(), reason="the packed integer products need x86")
-@pytest.mark.parametrize("vnni", [False, torch.cpu._is_vnni_supported()])
-@pytest.mark.parametrize(("mode", "error"), [("int8", 0.02), ("int4", 0.1)])
-def test_packed_products_survive_outliers_and_ignore_their_batch(mode, error, vnni, linear, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
-    x, product = torch.randn(20, 200), cpu.pack(linear.weight, linear.bias, mode)
-    x[0] *= 1000
-    x[:, 7] *= 30
-    assert relative_error(product(x)[1:], linear(x)[1:]) < error
-    torch.testing.assert_close(product(x[5:6]), product(x)[5:6])
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])

@@ -2,28 +2,31 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from redraft import DEFAULT_MODEL
 from redraft.errors import require
 
 if TYPE_CHECKING:
     from redraft.cluster import Cluster
     from redraft.llm import LLM
 
-TINY_NOTICE = (
-    "redraft: no --model given, so this is the embedded toy, which only solves short word problems with "
-    "numbers below 100. For real work try --model Zigeng/DMax-16B."
+ROW_FORMATS = (
+    ".jsonl, .json, .csv, .parquet, .arrow, .txt lines, a folder, "
+    "or a hub dataset as owner/name:config:split."
 )
+DECODER_NAMES = [
+    "vanilla", "threshold", "factor", "hierarchical", "entropy", "dream", "saber", "edit", "spd", "rdd",
+    "redraft", "autoregressive", "speculative",
+]  # fmt: skip
 
-ROW_FORMATS = ".jsonl, .json, .csv, .parquet, .txt lines, or a hub dataset as owner/name:config:split."
-DECODER_NAMES = "vanilla threshold factor hierarchical entropy dream saber edit spd rdd redraft".split()  # noqa: SIM905
-
-PromptColumn = Annotated[str | None, Option(help="The prompts' column, if it has another name.")]
+PromptColumn = Annotated[
+    str | None, Option(help="The prompts' column, or a template of columns such as '{context} {question}'.")
+]
 ResponseColumn = Annotated[str | None, Option(help="The answers' column, if it has another name.")]
 Raw = Annotated[bool, Option("--raw", help="Skip the chat template.")]
 RunCode = Annotated[bool, Option("--run-code", help="Let the model's code run on this machine.")]
@@ -36,9 +39,13 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing outp
 
 @dataclass(frozen=True)
 class ModelFlags:
-    model: Annotated[str | None, Option(help="A hub id, a folder, tiny or tiny-base.  [default: tiny]")] = (
-        None
-    )
+    model: Annotated[
+        str | None, Option(help=f"A hub id, a folder, tiny or tiny-base.  [default: {DEFAULT_MODEL}]")
+    ] = None
+    revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
+    drafter: Annotated[
+        str | None, Option(help="A folder, a hub id or none.  [default: the packaged one, where it fits]")
+    ] = None
     device: Device = None
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto"
     quantize: Annotated[str | None, Option(help="int8, fp8 or int4, applied while loading.")] = None
@@ -53,7 +60,7 @@ class ModelFlags:
     max_batch: Annotated[int, Option(help="Requests decoded at once.")] = 64
     kv_tokens: Annotated[int | None, Option(help="Size of the KV pool.  [default: from free memory]")] = None
     prefix_cache: Annotated[bool, Option(help="Share finished blocks between requests.")] = True
-    fused: Annotated[bool, Option(help="Use Triton kernels and CUDA graphs on a GPU.")] = True
+    fused: Annotated[bool, Option(help="Use Redraft's own kernels, not plain PyTorch.")] = True
 
     def load(self) -> "LLM":
         from redraft.llm import LLM
@@ -61,8 +68,6 @@ class ModelFlags:
         return LLM(**self.given())
 
     def given(self) -> dict[str, Any]:
-        if self.model is None:
-            print(TINY_NOTICE, file=sys.stderr)
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 

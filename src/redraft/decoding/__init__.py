@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from redraft.decoding.autoregressive import Autoregressive
 from redraft.decoding.commit_rules import Entropy, Factor, Hierarchical, Threshold, Vanilla
 from redraft.decoding.decoder import Decoder
 from redraft.decoding.dream import Dream
@@ -10,12 +11,27 @@ from redraft.decoding.rdd import RDD
 from redraft.decoding.redraft import Redraft
 from redraft.decoding.saber import Saber
 from redraft.decoding.spd import SPD
+from redraft.decoding.speculative import Speculative
 from redraft.errors import require
 from redraft.settings import build, require_known
 
 DECODERS: dict[str, type[Decoder]] = {
     cls.name: cls
-    for cls in (Vanilla, Threshold, Factor, Hierarchical, Entropy, Dream, Saber, Edit, SPD, RDD, Redraft)
+    for cls in (
+        Vanilla,
+        Threshold,
+        Factor,
+        Hierarchical,
+        Entropy,
+        Dream,
+        Saber,
+        Edit,
+        SPD,
+        RDD,
+        Redraft,
+        Autoregressive,
+        Speculative,
+    )
 }
 
 

@@ -47,6 +47,20 @@ class Canvas:
         self.final = len(prompt)  # tokens below this are beyond any revision or rollback
         self.fallbacks = self.rollbacks = 0
 
+        self.may_draft = True  # the engine's word on whether drafts can pay in the present batch
+        # Of the latest step's draft tree: the nodes confirmed, and the best guess that was refused.
+        self.path: list[int] = []
+        self.rejected: list[int] = []
+
+    @property
+    def accepted(self) -> int:
+        return len(self.path)
+
+    @property
+    def last_row(self) -> int:
+        """The row of the latest prediction that chose the last token."""
+        return self.path[-1] + 1 if self.path else 0
+
     @cached_property
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)
@@ -72,6 +86,13 @@ class Canvas:
         self.confidence[positions] = confidence
         self.masked[positions] = False
         self.show(positions, tokens, 1)
+
+    def accept(self, path: list[int], tokens: Ints, confidence: Floats) -> None:
+        """Appends a draft's confirmed tokens, whose KV the engine keeps, and the model's own next one."""
+        start, self.path = self.final, path
+        self.final += len(tokens)
+        self.commit(np.arange(start, self.final), tokens, confidence)
+        self.unchanged = self.final - 1
 
     def remask(self, positions: Ints) -> None:
         """`withdraw`, and sampling draws afresh there."""

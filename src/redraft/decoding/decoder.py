@@ -3,12 +3,14 @@ and edits its canvas."""
 
 from collections.abc import Generator
 from dataclasses import asdict, dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from redraft.decoding.canvas import Canvas, Floats, Ints
+from redraft.decoding.proposal import Guess
+from redraft.decoding.tree import DraftTree
 
 Chosen = NDArray[np.bool_] | Ints  # indexes a prediction's arrays, in ascending order
 UNREAD = np.zeros(0, np.float32)
@@ -17,6 +19,9 @@ UNREAD = np.zeros(0, np.float32)
 class Read(NamedTuple):
     window: range  # the positions being decoded
     positions: Ints  # those of them to predict, ascending
+    tree: DraftTree | None = (
+        None  # drafts to check as well, each node of which adds an entry to the prediction
+    )
 
 
 class Prediction(NamedTuple):
@@ -31,13 +36,15 @@ class Prediction(NamedTuple):
     margin: Floats = UNREAD  # the top probability less the second
 
 
-Steps = Generator[Read, Prediction, None]
+# A `Read` is answered with a `Prediction`, and a `Guess` with a drafter's `Proposal`.
+Steps = Generator[Read | Guess, Any, None]
 
 
 @dataclass(frozen=True)
 class Decoder:
     name: ClassVar[str]
     revises: ClassVar[bool] = False  # whether a committed token can change again
+    causal: ClassVar[bool] = False  # whether it is for autoregressive models alone
     reads_spread: ClassVar[bool] = False
     # Published as one block with no cache, which on a bidirectional model are then its defaults.
     whole_answer: ClassVar[bool] = False
@@ -45,6 +52,15 @@ class Decoder:
     @property
     def reach(self) -> int:
         """How many finished blocks it may still reopen."""
+        return 0
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the engine decides how much of its drafts is checked."""
+        return False
+
+    @property
+    def draft_passes(self) -> int:
         return 0
 
     def fill(self, canvas: Canvas, block: range) -> Steps:
@@ -72,7 +88,7 @@ class Decoder:
 
     def __str__(self) -> str:
         settings = ",".join(f"{key}={str(value).lower()}" for key, value in asdict(self).items())
-        return f"{self.name}:{settings}"
+        return f"{self.name}:{settings}" if settings else self.name
 
 
 def or_most_confident(chosen: NDArray[np.bool_], confidence: Floats, canvas: Canvas) -> Chosen:

@@ -6,6 +6,7 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.decoder import Read
+from redraft.decoding.tree import DraftTree
 
 Cache = Literal["none", "prefix", "dual", "features"]
 PREFILL_TOKENS = 2048
@@ -18,6 +19,14 @@ class Span(NamedTuple):
     stop: int
     visible: Ints  # each fed position attends to the positions below this
     rows: Ints  # the fed positions whose outputs are scored; none in a prefill
+    tree: DraftTree | None = None  # its nodes are the last of the fed positions
+
+    def ancestors(self) -> Ints:
+        """For each fed position, the keys from `visible` on that it attends to as well, as bits."""
+        bits = np.zeros(self.stop - self.start, np.int64)
+        if self.tree:
+            bits[-len(self.tree) :] = self.tree.ancestors
+        return bits
 
 
 def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool) -> Span:
@@ -33,6 +42,13 @@ def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool) -> 
     if cache != "none" and prefill_stop <= rows[0]:
         stop, rows = prefill_stop, rows[:0]
     return Span(start, stop, np.minimum(grid.end(np.arange(start, stop)), stop), rows)
+
+
+def with_tree(span: Span, tree: DraftTree) -> Span:
+    """Draft tokens follow the root, each in a slot of its own, and see the text and their own branch."""
+    stop = span.stop + len(tree)
+    visible = np.concatenate([span.visible, np.full(len(tree), span.stop)])
+    return Span(span.start, stop, visible, np.arange(span.stop - 1, stop), tree)
 
 
 def bidirectional_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, refresh: bool) -> Span:

@@ -1,16 +1,13 @@
 """Fixed buffers for each size of step, since a CUDA graph replays fixed shapes at fixed addresses."""
 
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from redraft.decoding.canvas import Floats
-from redraft.engine.packing import PackedStep
+from redraft.decoding.canvas import Floats, Ints
+from redraft.engine.packing import PackedStep, slots_of
 from redraft.kernels.sampling import Sampling
-
-Tile = tuple[int, int, int]  # (first position in the step, positions, the span's base slot)
 
 
 class Bucket(NamedTuple):
@@ -19,17 +16,7 @@ class Bucket(NamedTuple):
     tiles: int
 
 
-def tiles_of(step: PackedStep, size: int) -> list[Tile]:
-    """Cuts each span into the runs of positions that attention takes together."""
-    bounds = pairwise(accumulate((span.stop - span.start for span in step.spans), initial=0))
-    return [
-        (first, min(size, stop - first), base)
-        for (start, stop), base in zip(bounds, step.bases, strict=True)
-        for first in range(start, stop, size)
-    ]
-
-
-def bucket_of(step: PackedStep, tiles: list[Tile]) -> Bucket:
+def bucket_of(step: PackedStep, tiles: Ints) -> Bucket:
     positions = _round_up(len(step.tokens), 16)
     return Bucket(
         positions, min(_round_up(len(step.rows), 32), positions), 1 << (len(tiles) - 1).bit_length()
@@ -46,29 +33,40 @@ def _round_up(size: int, least: int) -> int:
 class StepBuffers:
     """All of a step's inputs lie in one buffer, so that they reach the device in one copy."""
 
-    def __init__(self, bucket: Bucket, device: torch.device) -> None:
+    def __init__(self, bucket: Bucket, device: torch.device, hidden_size: int, dtype: torch.dtype) -> None:
         fed, rows = bucket.positions, bucket.rows
-        sizes = [fed, fed, fed, fed, fed, rows, 4 * rows, 3 * bucket.tiles]
+        sizes = [fed, fed, fed, fed, fed, fed, rows, 4 * rows, 3 * bucket.tiles]
         pinned = device.type == "cuda"
         self._staged = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=pinned)
         self._host = [part.numpy() for part in self._staged.split(sizes)]
         self._inputs = torch.zeros_like(self._staged, device=device)
-        self.tokens, beliefs, self.positions, self.slots, self.visible, self.rows, sampling, tiles = (
-            self._inputs.split(sizes)
-        )
+        (
+            self.tokens,
+            beliefs,
+            self.positions,
+            self.slots,
+            self.visible,
+            self.ancestors,
+            self.rows,
+            sampling,
+            tiles,
+        ) = self._inputs.split(sizes)
         self.beliefs, self.tiles = beliefs.view(torch.float32), tiles.view(-1, 3)
         self.sampling = Sampling(*sampling.view(torch.float32).view(4, -1))
         self.reduced = torch.zeros(6, rows, device=device)
+        self.hidden = torch.empty(rows, hidden_size, device=device, dtype=dtype)
         self._returned = torch.zeros(6, rows, pin_memory=pinned)
 
-    def load(self, step: PackedStep, tiles: list[Tile]) -> None:
-        tokens, beliefs, positions, slots, visible, rows, sampling, tile_table = self._host
+    def load(self, step: PackedStep, tiles: Ints) -> None:
+        tokens, beliefs, positions, slots, visible, ancestors, rows, sampling, tile_table = self._host
         fed, scored = len(step.tokens), len(step.rows)
         self._staged.numpy().fill(0)
         tokens[:fed], positions[:fed], rows[:scored] = step.tokens, step.positions, step.rows
         beliefs.view(np.float32)[:fed] = step.beliefs
-        slots[:fed], slots[fed:] = step.slots, -1
+        slots[:fed], slots[fed:] = slots_of(step.spans, step.pages), -1
         np.concatenate([span.visible for span in step.spans], out=visible[:fed])
+        if any(span.tree for span in step.spans):
+            ancestors[:fed] = np.concatenate([span.ancestors() for span in step.spans])
         tile_table.reshape(-1, 3)[: len(tiles)] = tiles
         if step.sampling is not None:
             sampling.view(np.float32).reshape(4, -1)[:, :scored] = step.sampling

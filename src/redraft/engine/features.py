@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.models.transformer import Layer, Rotation, Transformer
+from redraft.models.ops import Rotation
+from redraft.models.transformer import Layer, Transformer
 
 UPDATED_SHARE = 0.25
 

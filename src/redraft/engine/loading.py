@@ -1,22 +1,24 @@
 """Puts a model, or one rank's shard of it, on a device: budgets memory, loads, and chooses a runner."""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from torch import nn
 
-from redraft.devices import has_fast_bfloat16, usable_memory
+from redraft.devices import has_cpu_kernels, has_fast_bfloat16, usable_memory
+from redraft.engine.drafting import DraftRunner
 from redraft.engine.kv import KVPool, bytes_per_token
 from redraft.engine.runner import Runner
 from redraft.engine.warmup import fastest_runner
 from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import BITS, Mode
 from redraft.models.config import ModelConfig
+from redraft.models.drafter import Drafter
 from redraft.models.families import Names
-from redraft.models.layers import ExpertLinear, Linear, Router
-from redraft.models.loader import build_empty, load_model
-from redraft.models.packed import pack_for_cpu
+from redraft.models.layers import ExpertLinear, Head, Linear, Router
+from redraft.models.loader import build_empty, load_model, read_tensors
 from redraft.models.quantized import QuantizedLinear, mode_at
 from redraft.models.shard import WHOLE, Shard
 from redraft.models.skew import SkewedRouter
@@ -29,7 +31,6 @@ KV_SHARE = 0.6  # of the memory that the weights leave; activations need the res
 class Blueprint:
     config: ModelConfig
     names: Names
-    weights: Weights
     device: torch.device
     dtype: torch.dtype
     mode: Mode | None
@@ -40,8 +41,13 @@ class Blueprint:
 
     @property
     def activations(self) -> torch.dtype:
-        """A CPU attends no faster in 16 bits."""
-        return torch.float32 if self.device.type == "cpu" else self.dtype
+        """The dtype of keys and values too. Plain PyTorch attends no faster in 16 bits on a CPU."""
+        narrow = self.dtype == torch.bfloat16 and (self.packs or self.device.type != "cpu")
+        return torch.bfloat16 if narrow else torch.float32
+
+    @property
+    def packs(self) -> bool:
+        return self.fused and has_cpu_kernels(self.device)
 
     def pool_size(self) -> int:
         """In tokens. A model that cannot fit is refused here, before any of it is read."""
@@ -58,24 +64,60 @@ class Blueprint:
         require(0 < tokens <= room, f"{device} has room for the KV of {room} tokens; use fewer kv_tokens")
         return tokens
 
-    def load(self, pool_size: int) -> Runner:
+    def load(self, weights: Weights, pool_size: int) -> Runner:
         device = self.device
         model = load_model(
-            self.config, self.names, self.weights, device, self.dtype, self._finish, shard=self.shard
+            self.config,
+            self.names,
+            weights,
+            device,
+            self.dtype,
+            partial(self._finish, weights),
+            shard=self.shard,
         )
-        pool = KVPool(model.config, pool_size, device, self.activations)
-        runner = Runner(model.requires_grad_(False), pool)
+        model.requires_grad_(False)
+        if self.packs:
+            from redraft.engine.cpu import CpuRunner, PanelKVPool  # Numba is slow to import
+
+            return CpuRunner(model, PanelKVPool(model.config, pool_size, device, self.activations))
+        runner = Runner(model, KVPool(model.config, pool_size, device, self.activations))
         fusing = self.fused and device.type == "cuda" and has_fast_bfloat16(device) and find_spec("triton")
         return fastest_runner(runner) if fusing else runner
 
-    def _finish(self, path: str, module: nn.Module) -> nn.Module:
-        if isinstance(module, Router) and isinstance(self.weights, RandomWeights):
+    def load_drafter(self, drafter: Drafter, weights: Weights, target: Runner) -> DraftRunner:
+        if target.model.config.tied:
+            head = target.model.embedding.weight.detach()
+        else:
+            [head] = read_tensors(self.config, self.names, weights, ["head.weight"], self.dtype)
+        with torch.device("meta"):
+            common_head = Head(head.shape[1], len(drafter.vocabulary))
+        common_head.load_state_dict({"weight": head[drafter.vocabulary]}, assign=True)
+        for path, module in list(drafter.named_modules()):
+            if isinstance(module, Linear):
+                drafter.set_submodule(path, self._for_drafting(module))
+        return DraftRunner(
+            drafter.to(self.device), self._for_drafting(common_head), head.to(self.device), target
+        )
+
+    def _for_drafting(self, module: Linear) -> nn.Module:
+        """A draft need not be exact, so on a CPU it is always made in int8."""
+        if self.packs:
+            from redraft.models.packed import Packed
+
+            return Packed(module, "int8")
+        return module.requires_grad_(False).to(self.device, self.activations)
+
+    def _finish(self, weights: Weights, path: str, module: nn.Module) -> nn.Module:
+        if isinstance(module, Router) and isinstance(weights, RandomWeights):
             return SkewedRouter(module, path)
         if not isinstance(module, Linear | ExpertLinear):
             return module
         mode = self.mode and mode_at(path, self.mode)
-        packed = pack_for_cpu(module, mode) if self.device.type == "cpu" else module
-        return QuantizedLinear(module, mode, self.activations) if mode and packed is module else packed
+        if self.packs:
+            from redraft.models.packed import Packed
+
+            return Packed(module, mode)
+        return QuantizedLinear(module, mode, self.activations) if mode else module
 
     def _remedy(self, config: ModelConfig, free: float) -> str:
         smaller: tuple[Mode, ...] = ("int8", "int4")

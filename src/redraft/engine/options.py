@@ -24,8 +24,11 @@ class Options:
     seed: int | None = None
     ignore_eos: bool = False
     trace: bool = False
+    prefix_cache: bool = True  # False takes nothing from earlier requests
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop, str | list):
+            object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         check_types(self)
         check_range(self, "max_tokens block_size", 1)
         check_range(self, "temperature top_k", 0)
@@ -42,8 +45,6 @@ def parse_options(given: dict[str, Any]) -> Options:
     for field in fields(Options):
         if values.get(field.name) is None:
             values.pop(field.name, None)
-    if isinstance(values.get("stop"), str):
-        values["stop"] = [values["stop"]]
     if isinstance(values.get("decoder"), str):
         values["decoder"] = parse_decoder(values["decoder"])
     return build(Options, values, "option")

@@ -15,20 +15,23 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from redraft.decoding.canvas import Floats, Ints
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
 from redraft.engine.loading import Blueprint
-from redraft.engine.packing import pack_requests, unpack
+from redraft.engine.packing import PackedStep, pack_requests, unpack
 from redraft.engine.request import Request
 from redraft.engine.runner import Runner
-from redraft.errors import EngineLost, RedraftError, one_line, require
+from redraft.errors import EngineLost, KVLost, RedraftError, one_line, require
 from redraft.models.shard import Shard
+from redraft.models.weights import Weights
 
 T = TypeVar("T")
 
@@ -39,36 +42,51 @@ class Rank(NamedTuple):
 
 
 class ParallelRunner:
-    def __init__(self, blueprint: Blueprint, count: int) -> None:
-        Shard(0, count).check(blueprint.config)
+    def __init__(self, blueprint: Blueprint, weights: Weights, count: int) -> None:
         self.device, devices = blueprint.device, _devices(blueprint.device, count)
-        self.ranks: list[Rank] = []
         self._lost: str | None = None
         # One thread does all the talking, so that Ctrl-C cannot leave an order half sent.
         self._courier = ThreadPoolExecutor(1, "ranks")
-        meeting = tempfile.TemporaryDirectory(prefix="redraft-")
+        self._start_ranks(blueprint, weights, devices)
+        name, self.kv_tokens = self.apply(attrgetter("name", "kv_tokens"))
+        self.name = f"{name}, on {count} ranks"
+        self._same_again = replace(blueprint, kv_tokens=self.kv_tokens), weights, devices
+
+    def _start_ranks(self, blueprint: Blueprint, weights: Weights, devices: list[torch.device]) -> None:
+        self.ranks: list[Rank] = []
+        meeting, count = tempfile.TemporaryDirectory(prefix="redraft-"), len(devices)
         self.close = weakref.finalize(self, _end, self.ranks, meeting)
         try:
             self.ranks.extend(_start(count, meeting.name) for _ in devices)
             shards = [
                 replace(blueprint, device=each, shard=Shard(n, count)) for n, each in enumerate(devices)
             ]
-            self._exchange([pickle.dumps(shard) for shard in shards])
-            name, self.kv_tokens = self.apply(attrgetter("name", "kv_tokens"))
+            self._exchange([pickle.dumps((shard, weights)) for shard in shards])
         except BaseException:
             self.close()
             raise
-        self.name = f"{name}, on {count} ranks"
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
-        return list(unpack(self.apply(methodcaller("run", pack_requests(batch))), batch))
+        step = pack_requests(batch)
+        return list(unpack(self._courier.submit(self._step, step).result(), step.spans))
 
-    def copy_slots(self, source: range, target: int) -> None:
-        self.apply(methodcaller("copy_slots", source, target))
+    def copy_slots(self, sources: Ints, targets: Ints) -> None:
+        self.apply(methodcaller("copy_slots", sources, targets))
 
     def apply(self, function: Callable[[Runner], T]) -> T:
         """Calls it on every rank's runner, and returns what the first rank's gave."""
         return self._courier.submit(self._exchange, [pickle.dumps(function)] * len(self.ranks)).result()
+
+    def _step(self, step: PackedStep) -> Floats:
+        """A rank that runs out of memory leaves the others waiting for it, so all are started again."""
+        try:
+            return self._exchange([pickle.dumps(partial(_reduced, step))] * len(self.ranks))
+        except EngineLost as error:
+            if not isinstance(error.__cause__, MemoryError):
+                raise
+        self._lost = None
+        self._start_ranks(*self._same_again)
+        raise KVLost("a rank ran out of memory; shorten the prompt, or lower kv_tokens")
 
     def _exchange(self, orders: list[bytes]) -> Any:
         if self._lost:
@@ -88,7 +106,7 @@ class ParallelRunner:
         except Exception as error:
             self._lost = self._cause(number, error)
             self.close()
-            raise EngineLost(self._lost) from None
+            raise EngineLost(self._lost) from error
         return replies[0]
 
     def _cause(self, number: int, error: Exception) -> str:
@@ -103,6 +121,10 @@ class ParallelRunner:
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             return f"rank {index} died ({how}), perhaps for lack of memory; start again, with quantize if so"
         return f"rank {number} failed ({one_line(error)}); start again"
+
+
+def _reduced(step: PackedStep, runner: Runner) -> Floats:
+    return runner.run(step)[0]
 
 
 def _devices(first: torch.device, count: int) -> list[torch.device]:

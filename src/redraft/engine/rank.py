@@ -16,11 +16,12 @@ from redraft.devices import least_over_ranks
 from redraft.engine.loading import Blueprint
 from redraft.engine.runner import Runner
 from redraft.errors import RedraftError, one_line
+from redraft.models.weights import Weights
 
 
 def serve(connection: Connection, meeting: Path) -> None:
-    blueprint: Blueprint = connection.recv()
-    runner = load(blueprint, meeting)
+    blueprint, weights = connection.recv()
+    runner = load(blueprint, weights, meeting)
     connection.send(None)
     while True:
         reply = connection.recv()(runner)
@@ -28,7 +29,7 @@ def serve(connection: Connection, meeting: Path) -> None:
         connection.send_bytes(pickle.dumps(None if blueprint.shard.rank else reply))
 
 
-def load(blueprint: Blueprint, meeting: Path) -> Runner:
+def load(blueprint: Blueprint, weights: Weights, meeting: Path) -> Runner:
     device, shard = blueprint.device, blueprint.shard
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -37,8 +38,8 @@ def load(blueprint: Blueprint, meeting: Path) -> Runner:
     dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.ranks)
 
     # Each tries the fast path on its own shard. It pads steps, so all must take it or none.
-    runner = blueprint.load(least_over_ranks(blueprint.pool_size(), device))
-    if not least_over_ranks(type(runner) is not Runner, device):
+    runner = blueprint.load(weights, least_over_ranks(blueprint.pool_size(), device))
+    if device.type == "cuda" and not least_over_ranks(type(runner) is not Runner, device):
         runner = Runner(runner.model, runner.pool)
     runner.sum_shards_with(_sum_over_ranks)
     return runner
@@ -48,6 +49,14 @@ def _sum_over_ranks(part: Tensor) -> Tensor:
     part = part.float().contiguous()
     dist.all_reduce(part)
     return part
+
+
+def _as_sent(error: Exception) -> Exception:
+    if isinstance(error, RedraftError):
+        return error
+    # torch has no class for a failed allocation on the CPU.
+    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+    return (MemoryError if exhausted else RuntimeError)(one_line(error))
 
 
 def _leave_with_parent(meeting: Path) -> None:
@@ -63,6 +72,6 @@ if __name__ == "__main__":
     try:
         serve(parent, folder)
     except Exception as error:
-        parent.send(error if isinstance(error, RedraftError) else RuntimeError(one_line(error)))
+        parent.send(_as_sent(error))
     finally:
         _leave_with_parent(folder)

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redraft.decoding.canvas import Floats
+from redraft.decoding.canvas import Floats, Ints
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
+from redraft.devices import check_device
 from redraft.engine.features import FeatureCache
 from redraft.engine.kv import KVPool
-from redraft.engine.packing import PackedStep, pack_requests, unpack
+from redraft.engine.packing import PackedStep, pack_requests, row_bounds, unpack
 from redraft.engine.request import Request
 from redraft.kernels.sampling import Sampling, reduce_logits
+from redraft.models.ops import Ops
 from redraft.models.transformer import Transformer
 
 T = TypeVar("T")
@@ -23,11 +25,13 @@ T = TypeVar("T")
 
 class Runner:
     name = "plain PyTorch"
+    ops_type = Ops
     logits_at_once = 2**24
 
     def __init__(self, model: Transformer, pool: KVPool) -> None:
-        self.model, self.pool = model, pool
-        self.device, self.kv_tokens = pool.memory.device, pool.memory.shape[2]
+        self.model, self.pool, self.ops = model, pool, self.ops_type()
+        self.device, self.kv_tokens = pool.device, pool.tokens
+        self.states: WeakKeyDictionary[Request, Tensor] | None = None
         self._features: WeakKeyDictionary[Request, FeatureCache] = WeakKeyDictionary()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
@@ -37,28 +41,41 @@ class Runner:
             if request.cache == "features"
         }
         together = [(request, span) for request, span in batch if request not in apart]
-        predictions = unpack(self.run(pack_requests(together)), together) if together else iter(())
+        predictions = self._together(together) if together else iter(())
         return [apart.get(request) or next(predictions) for request, _ in batch]
+
+    def _together(self, batch: Sequence[tuple[Request, Span]]) -> Iterator[Prediction]:
+        step = pack_requests(batch)
+        try:
+            reduced, hidden = self.run(step)
+        except Exception:
+            check_device(self.device)
+            raise
+        if self.states is not None:
+            hidden = hidden.clone()  # a CUDA graph would write over it
+            for (request, _), rows in zip(batch, row_bounds(step.spans), strict=True):
+                self.states[request] = hidden[rows]
+        return unpack(reduced, step.spans)
 
     def apply(self, function: Callable[["Runner"], T]) -> T:
         """How to reach the model, whether it is here or, as with `ParallelRunner`, in other processes."""
         return function(self)
 
-    def copy_slots(self, source: range, target: int) -> None:
-        memory = self.pool.memory
-        memory[:, :, target : target + len(source)] = memory[:, :, source.start : source.stop]
+    def keep_states(self) -> None:
+        """From now on, `states` holds the final hidden states of each request's latest scored rows."""
+        self.states = WeakKeyDictionary()
+
+    def copy_slots(self, sources: Ints, targets: Ints) -> None:
+        self.pool.copy(sources, targets)
 
     def sum_shards_with(self, total: Callable[[Tensor], Tensor]) -> None:
-        """For a shard, whose attentions and MLPs give only their part of each output."""
-        for layer in self.model.layers:
-            for name in ("attention", "mlp"):
-                layer.get_submodule(name).register_forward_hook(lambda _, __, part: total(part))
+        self.ops.sum_over_shards = total
 
     @torch.no_grad()
     def logits(self, step: PackedStep) -> Tensor:
         """In a pool of its own, so that this never disturbs running requests."""
-        pool = KVPool(self.model.config, len(step.tokens), self.device, self.pool.memory.dtype)
-        hidden = Runner(self.model, pool).hidden(step)
+        pool = type(self.pool)(self.model.config, len(step.tokens), self.device, self.pool.dtype)
+        hidden = self.hidden(step, pool)
         return self.model.head(hidden).cpu() if self.model.scores else hidden
 
     @torch.inference_mode()
@@ -66,30 +83,29 @@ class Runner:
         canvas, step = request.canvas, pack_requests([(request, span)])
         if request not in self._features:
             self._features[request] = FeatureCache(
-                self.model, canvas.length, canvas.prompt_length, self.pool.memory.dtype
+                self.model, canvas.length, canvas.prompt_length, self.pool.dtype
             )
         # The paper's settings for Dream, and for LLaDA.
         intervals = request.options.refresh_every or ((100, 8) if self.model.config.shift else (50, 7))
         due = (request.steps % interval == 0 for interval in intervals)
         hidden = self._features[request].hidden(self._to_device(step.tokens), self._beliefs(step), *due)
         return next(
-            unpack(
-                self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.spread), [(request, span)]
-            )
+            unpack(self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.spread), [span])
         )
 
     @torch.inference_mode()
-    def run(self, step: PackedStep) -> Floats:
-        """The columns of a `Prediction`."""
-        return self.reduce(self.hidden(step), step.sampling, step.spread)
+    def run(self, step: PackedStep) -> tuple[Floats, Tensor]:
+        """The columns of a `Prediction`, and the hidden states that they come from."""
+        hidden = self.hidden(step)
+        return self.reduce(hidden, step.sampling, step.spread), hidden
 
-    def hidden(self, step: PackedStep) -> Tensor:
+    def hidden(self, step: PackedStep, pool: KVPool | None = None) -> Tensor:
         """The final hidden states of the scored rows."""
         fed = len(step.tokens)
-        integers = self._to_device(np.concatenate([step.tokens, step.positions, step.slots, step.rows]))
-        tokens, positions, slots, rows = integers.tensor_split([fed, 2 * fed, 3 * fed])
-        attends = self.pool.attends(step.spans, step.bases, slots)
-        return self.model(tokens, self._beliefs(step), positions, attends, rows)
+        integers = self._to_device(np.concatenate([step.tokens, step.positions, step.rows]))
+        tokens, positions, rows = integers.tensor_split([fed, 2 * fed])
+        kv = (pool or self.pool).for_step(step.spans, step.pages)
+        return self.model(tokens, self._beliefs(step), positions, kv, rows, self.ops)
 
     def reduce(self, hidden: Tensor, sampling: Floats | None, spread: bool) -> Floats:
         reduced = torch.empty(6 if spread else 4, len(hidden), device=self.device)

@@ -31,7 +31,7 @@ def _tried(reference: Runner) -> Runner:
     from redraft.engine.fused import FusedRunner  # needs Triton
 
     fused, step = FusedRunner(reference.model, reference.pool), _trial_step(reference)
-    reduced = fused.run(step)
+    reduced, _ = fused.run(step)
     with fused.on_device():
         hidden = fused.forward(fused.stage(step))[: len(step.rows)].float()  # on the inputs just sent
     expected = reference.hidden(step)
@@ -59,6 +59,6 @@ def _trial_step(runner: Runner) -> PackedStep:
     canvas = Canvas(rng.integers(config.vocab_size, size=length).tolist(), length, grid, 0)
     if config.mask_id is not None:
         canvas.beliefs[::3] = 0.6
-    step = pack([canvas], [Span(0, length, grid.end(positions).clip(max=length), positions)], [0])
+    step = pack([canvas], [Span(0, length, grid.end(positions).clip(max=length), positions)], [[0]])
     sampling = np.stack([positions % 2, np.full(length, 0.9), positions % 3 * 20, positions * 1000])
     return step._replace(sampling=sampling.astype(np.float32))

@@ -51,7 +51,7 @@ class Checkpoint:
     @property
     def default_decoder(self) -> str:
         """The fastest known to be safe."""
-        return self.decoder or self.family.safe_decoder
+        return self.decoder or ("speculative" if self.config.mask_id is None else self.family.safe_decoder)
 
     @property
     def downloaded(self) -> bool:

@@ -1,7 +1,7 @@
 """Builds a transformer and fills it, one module at a time, straight on its device."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -83,6 +83,16 @@ def load_model(
     return_freed_memory()
     model.frequencies = model.frequencies.to(device)
     return model
+
+
+def read_tensors(
+    config: ModelConfig, names: Names, weights: Weights, keys: Sequence[str], dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """A few of the model's tensors, on the CPU."""
+    model = build_empty(replace(config, tied=f"{names['head'][0]}.weight" not in weights.shapes))
+    pieces, state = layout(model, names, weights.shapes), model.state_dict()
+    pieces.setdefault("head.weight", pieces["embedding.weight"])
+    return [_read(weights, pieces[key], torch.empty(state[key].shape, dtype=dtype)) for key in keys]
 
 
 def _read(weights: Weights, pieces: list[Piece], target: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,10 @@
 """The one transformer, for every family, for inference and for training.
 
-It sees a flat list of positions. Who attends to whom is the caller's business: see `Attend`.
-The residual stream is float32 in every precision.
+It sees a flat list of positions. Who attends to whom is the caller's business: see `LayerKV`.
+How each operation is computed is a back end's: see `Ops`. The residual stream is float32 in every precision.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,28 +12,26 @@ from torch import Tensor, nn
 from redraft.kernels import reference
 from redraft.models.config import ModelConfig, MoEConfig
 from redraft.models.layers import Embedding, ExpertLinear, Head, Linear, RMSNorm, Router
+from redraft.models.ops import PLAIN, Activations, Attend, LayerKV, Ops, Rotation
 
-# (queries, keys, values), each [positions, heads, head_dim] -> [positions, heads, head_dim]
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Rotation = tuple[Tensor, Tensor]
+__all__ = ["Attend"]
 
 
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
+        self.head_counts, self.head_dim = [config.heads, config.kv_heads, config.kv_heads], config.head_dim
         widths = [count * config.head_dim for count in self.head_counts]
         self.qkv = Linear(config.hidden_size, *widths, bias=config.qkv_bias)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.out = Linear(widths[0], config.hidden_size)
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, dim=1)
-        q = reference.rotate(self.q_norm(q), *rotation)
-        k = reference.rotate(self.k_norm(k), *rotation)
-        mixed = attend(q, k, v).flatten(1)
-        return self.out(mixed if rows is None else mixed[rows])
+    def forward(
+        self, x: Activations, rotation: Rotation, kv: LayerKV, rows: Activations, ops: Ops
+    ) -> Activations:
+        mixed = ops.attend(self, ops.linear(self.qkv, x), rotation, kv)
+        return ops.output_linear(self.out, mixed if rows is None else ops.select(mixed, rows))
 
 
 class MLP(nn.Module):
@@ -43,8 +40,8 @@ class MLP(nn.Module):
         self.gate_up = Linear(hidden_size, width, width)
         self.down = Linear(width, hidden_size)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(reference.swiglu(self.gate_up(x)))
+    def forward(self, x: Activations, ops: Ops) -> list[Activations]:
+        return [ops.output_linear(self.down, ops.gated_linear(self.gate_up, x))]
 
 
 class MoE(nn.Module):
@@ -56,9 +53,12 @@ class MoE(nn.Module):
         self.experts_down = ExpertLinear(self.count, config.width, hidden_size)
         self.shared = MLP(hidden_size, config.shared_width) if config.shared_width else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        routed = (self._mix_held if self.held else self._mix)(x, *self.router(x))
-        return routed if self.shared is None else routed + self.shared(x)
+    def forward(self, x: Activations, ops: Ops) -> list[Activations]:
+        routed = ops.experts(self, x)
+        return [routed] if self.shared is None else [routed, *self.shared(x, ops)]
+
+    def mix(self, x: Tensor) -> Tensor:
+        return (self._mix_held if self.held else self._mix)(x, *self.router(x))
 
     def _mix(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         return reference.mix_experts(x, weights, experts, self.count, self.experts_gate_up, self.experts_down)
@@ -85,10 +85,15 @@ class Layer(nn.Module):
         self.mlp_norm = RMSNorm(width, config.norm_eps)
         self.mlp = MoE(width, moe) if moe and index in moe.layers else MLP(width, config.mlp_width)
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        attended = self.attention(self.attention_norm(x), rotation, attend, rows)
-        x = (x if rows is None else x[rows]) + attended
-        return x + self.mlp(self.mlp_norm(x)) if len(x) else x
+    def forward(
+        self, x: Activations, rotation: Rotation, kv: LayerKV, rows: Activations = None, ops: Ops = PLAIN
+    ) -> Activations:
+        """The residual stream after this layer, of `rows` alone if they are given."""
+        attended = self.attention(ops.norm(self.attention_norm, x), rotation, kv, rows, ops)
+        x = ops.add(x if rows is None else ops.select(x, rows), attended)
+        if rows is not None and not len(rows):
+            return x
+        return ops.add(x, *self.mlp(ops.norm(self.mlp_norm, x), ops))
 
 
 class Transformer(nn.Module):
@@ -107,19 +112,35 @@ class Transformer(nn.Module):
         self.register_buffer("frequencies", rope_frequencies(config), persistent=False)
 
     def forward(
-        self, tokens: Tensor, beliefs: Tensor | None, positions: Tensor, attends: list[Attend], rows: Tensor
+        self,
+        tokens: Tensor,
+        beliefs: Tensor | None,
+        positions: Tensor,
+        kv: list[LayerKV],
+        rows: Tensor | None,
+        ops: Ops = PLAIN,
     ) -> Tensor:
-        """The final hidden states of `rows`, ready for `head`. `attends` has one entry per layer."""
-        rotation = self.rotation(positions)
-        x = self.embedding(tokens, beliefs)
-        for number, (layer, attend) in enumerate(zip(self.layers, attends, strict=True), 1):
+        """The final hidden states of `rows`, or of all, ready for `head`. `kv` has one entry per layer."""
+        rotation = tuple(map(ops.from_torch, self.rotation(positions)))
+        x = ops.embed(self.embedding, tokens, beliefs)
+        for number, (layer, own_kv) in enumerate(zip(self.layers, kv, strict=True), 1):
             # The other rows matter to the last layer only as keys and values.
-            x = layer(x, rotation, attend, rows if number == len(attends) else None)
-        return self.norm(x)
+            x = layer(
+                x,
+                rotation,
+                own_kv,
+                ops.from_torch(rows) if rows is not None and number == len(kv) else None,
+                ops,
+            )
+        return ops.to_torch(ops.norm(self.norm, x))
 
     def rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None, None] * self.frequencies
-        return angles.cos(), angles.sin()
+        return rotation_at(positions, self.frequencies)
+
+
+def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
+    angles = positions[:, None, None] * frequencies
+    return angles.cos(), angles.sin()
 
 
 def rope_frequencies(config: ModelConfig) -> Tensor:

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from redraft.kernels import PAGE
 from redraft.kernels.gpu.chain import chained, is_like_hopper, wait_turn
 
+_PAGE = tl.constexpr(PAGE)
 TILE_ROWS = 64
 ENOUGH_PROGRAMS = 256
 
@@ -21,13 +23,13 @@ def tile_positions(heads: int, kv_heads: int) -> int:
 
 @triton.jit
 def _attend(
-    queries, keys, values, tiles, visible, out, log_sums, scale,
+    queries, keys, values, page_table, tiles, visible, ancestors, out, log_sums, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
     POSITIONS: tl.constexpr, SHARING: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, count, base = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2).to(tl.int64)
+    first, count, pages = tl.load(tile), tl.load(tile + 1), page_table + tl.load(tile + 2)
     wait_turn(CHAINED)  # the tiles were copied in before the step's first kernel
     if count == 0:
         return
@@ -38,20 +40,25 @@ def _attend(
     live_dims = live[:, None] & (dims < DIM)[None, :]
     q = tl.load(queries + heads[:, None] * DIM + dims[None, :], live_dims, 0)
     limits = tl.load(visible + rows, live, 0)
+    branches = tl.load(ancestors + rows, live, 0)
+    # A draft token's furthest ancestor is itself, the highest bit. Its place is the exponent of a float.
+    reach = tl.where(branches > 0, (branches.to(tl.float64).to(tl.int64, bitcast=True) >> 52) - 1022, 0)
 
-    longest = tl.max(limits)
+    longest = tl.max(limits + reach.to(tl.int32))
     share = tl.cdiv(longest, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
-    origin = (base * KV_HEADS + kv_head) * DIM
-    keys, values = keys + origin, values + origin
+    keys, values = keys + kv_head * DIM, values + kv_head * DIM
     peak = tl.full([POSITIONS * SHARING], -1e30, tl.float32)
     total = tl.zeros([POSITIONS * SHARING], tl.float32)
     mixed = tl.zeros([POSITIONS * SHARING, BLOCK_DIM], tl.float32)
     for start in range(split * share, tl.minimum((split + 1) * share, longest), BLOCK_KEYS):
         seen = start + tl.arange(0, BLOCK_KEYS)
-        at = seen[:, None] * (KV_HEADS * DIM) + dims[None, :]
+        slots = tl.load(pages + seen // _PAGE, seen < longest, 0).to(tl.int64) * _PAGE + seen % _PAGE
+        at = slots[:, None] * (KV_HEADS * DIM) + dims[None, :]
         written = (seen < longest)[:, None] & (dims < DIM)[None, :]
         scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0)), input_precision="ieee") * scale
-        scores = tl.where(seen[None, :] < limits[:, None], scores, float("-inf"))
+        beyond = seen[None, :] - limits[:, None]
+        on_branch = ((branches[:, None] >> tl.minimum(tl.maximum(beyond, 0), 31)) & 1) == 1
+        scores = tl.where((beyond < 0) | on_branch, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weights, 1)
@@ -84,8 +91,16 @@ def _merge(
     tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), dims < DIM)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible: Tensor) -> Tensor:
-    """`KVPool.attends`. A row of `tiles` is (first position in the step, positions, the span's base slot).
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    page_table: Tensor,
+    tiles: Tensor,
+    visible: Tensor,
+    ancestors: Tensor,
+) -> Tensor:
+    """`KVPool.for_step`. `tiles` has the first three columns of `packing.tiles_of`.
 
     Padding has no tile and a visible length of 0. Its output is left unwritten.
     """
@@ -96,7 +111,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, visible
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
     block_dim, chain = max(triton.next_power_of_2(dim), 16), chained(out.device)
     _attend[len(tiles), kv_heads, splits](
-        queries, keys, values, tiles, visible, parts, log_sums, dim**-0.5 * 1.4426950408889634,
+        queries, keys, values, page_table, tiles, visible, ancestors, parts, log_sums, dim**-0.5 * 1.4426950408889634,
         heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
         triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
         num_warps=warps, num_stages=stages, **chain,

@@ -17,12 +17,14 @@ def is_like_hopper(device: torch.device) -> bool:
     """Hopper and the data centres' Blackwell. Consumer Blackwell (120) has Ampere's shared memory."""
     if device.type == "cpu":  # the interpreter
         return False
-    return 90 <= triton.runtime.driver.active.get_current_target().arch < 120
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and 90 <= target.arch < 120
 
 
 def chained(device: torch.device) -> dict[str, bool]:
     """The launch settings of a kernel that calls `wait_turn`."""
-    return dict.fromkeys(("CHAINED", "launch_pdl"), is_like_hopper(device))
+    # Only NVIDIA's back end knows `launch_pdl`.
+    return {"CHAINED": True, "launch_pdl": True} if is_like_hopper(device) else {"CHAINED": False}
 
 
 @triton.jit

@@ -118,9 +118,9 @@ def _launch_grouped(x: Tensor, weight: Weight, routes: Routes, pair_weights: Ten
     parts = _parts(weight)
     (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
     width, inner = rows // 2 if pair_weights is None else rows, x.shape[1]
-    out = (x.new_empty if routes.whole else x.new_zeros)(positions * top_k, width)
+    out = (x.new_empty if experts == routes.experts else x.new_zeros)(positions * top_k, width)
     tiling = grouped_tiling(
-        positions * top_k / experts, _bits(x, weight), pair_weights is None, is_like_hopper(x.device)
+        positions * top_k / routes.experts, _bits(x, weight), pair_weights is None, is_like_hopper(x.device)
     )
     _grouped[triton.cdiv(rows, tiling.block_n), experts](
         x, *parts, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,

@@ -17,7 +17,7 @@ class Routes(NamedTuple):
     weights: Tensor  # [positions, top_k]
     counts: Tensor  # [experts]
     pairs: Tensor  # [experts, positions]; each row is filled up to its count, in an order that alters nothing
-    whole: bool = True  # False if only some experts are listed, so that some pairs are in no list
+    experts: int  # in all; a shard lists only its own, so that some pairs are in no list
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -84,7 +84,7 @@ def route(
 ) -> Routes:
     """`reference.route_sigmoid`, or without a bias `reference.route_softmax`."""
     positions, experts = logits.shape
-    routes = Routes(logits.new_empty(positions, top_k), counts, slots.new_empty(experts, positions))
+    routes = Routes(logits.new_empty(positions, top_k), counts, slots.new_empty(experts, positions), experts)
     blocks = (triton.next_power_of_2(size) for size in (groups, experts // groups))
     _route[(positions,)](
         logits, skew, bias, slots, *routes[:3], positions, float(scale),

@@ -37,11 +37,10 @@ def test_a_trained_model_that_states_nothing_is_asked_about(model_type, flag, na
     assert traits(folder, attention="block_causal", block_size=32) == ("block_causal", 32)
 
 
-def test_a_large_model_is_asked_about_without_reading_its_weights(tmp_path):
-    folder = edited_copy("sdar", tmp_path / "model", {"hidden_size": 4096, "vocab_size": 151_936})
-    (folder / "model.safetensors").unlink()
+def test_a_large_model_is_asked_about_whatever_it_predicts(tmp_path, monkeypatch):
+    monkeypatch.setattr("redraft.models.probe.LARGEST_PROBED", 1000)
     with pytest.raises(RedraftError, match="--block-size"):
-        open_checkpoint(folder)
+        open_checkpoint(edited_copy("sdar", tmp_path / "model"))
 
 
 @pytest.mark.parametrize("name", ["x-bd3lm", "checkpoint-final"])

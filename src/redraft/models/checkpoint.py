@@ -14,6 +14,7 @@ from redraft.models.config import Attention, Grid, ModelConfig
 from redraft.models.evidence import TRAINING_ARGUMENTS_FILE, gather_evidence
 from redraft.models.families import LLADA2, Family, Json, family_of
 from redraft.models.hub import Repository, cached_id
+from redraft.models.loader import published_shapes
 from redraft.models.probe import SAMPLE_TEXT, is_small, predicts_text
 from redraft.models.tokenizer import Tokenizer
 from redraft.models.weights import INDEX_FILE, StoredWeights, shard_names
@@ -123,9 +124,12 @@ def _refuse_to_guess(checkpoint: Checkpoint, trait: str) -> None:
     config, family = checkpoint.config, checkpoint.family
     unknown = f"nothing in {checkpoint.name} states its {trait}"
     remedy = f"set {trait} (--{trait.replace('_', '-')}): {family.unstated[trait]}"
-    require(is_small(config), f"{unknown}; {remedy}")
+    small = is_small(published_shapes(config, family.names))
+    require(small or checkpoint.downloaded, f"{unknown}; {remedy}")
     weights, ids = StoredWeights(checkpoint.with_weights().folder), checkpoint.tokenizer.encode(SAMPLE_TEXT)
-    require(not predicts_text(config, family.names, weights, ids), f"{unknown}; {remedy}")
+    if small != is_small(weights.shapes):
+        return  # they are not this config's weights, which loading reports more usefully
+    require(small and not predicts_text(config, family.names, weights, ids), f"{unknown}; {remedy}")
     log.warning(
         "%s, and its weights seem untrained, so %s is assumed; otherwise %s",
         unknown, getattr(config, trait), remedy,

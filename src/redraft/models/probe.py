@@ -4,6 +4,7 @@ The traits themselves cannot be measured so: a wider view helps to fill masks, h
 """
 
 import math
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from redraft.models.config import ModelConfig
 from redraft.models.families import Names
-from redraft.models.loader import build_empty, load_model
+from redraft.models.loader import load_model
 from redraft.models.weights import Weights
 
 LARGEST_PROBED = 20_000_000  # parameters; nobody keeps a larger model with random weights
@@ -25,8 +26,8 @@ SAMPLE_TEXT = (
 )
 
 
-def is_small(config: ModelConfig) -> bool:
-    return sum(each.numel() for each in build_empty(config).parameters()) <= LARGEST_PROBED
+def is_small(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    return sum(map(math.prod, shapes.values())) <= LARGEST_PROBED
 
 
 @torch.no_grad()

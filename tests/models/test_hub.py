@@ -104,8 +104,10 @@ def test_a_missing_trait_is_asked_for_before_the_download(hub):
     assert "model.safetensors" not in hub.sent
 
 
-def test_training_that_cannot_fit_is_refused_before_the_download(hub, tmp_path):
+def test_a_model_that_cannot_fit_is_refused_before_the_download(hub, tmp_path):
     restate(hub, vocab_size=10**11)
+    with pytest.raises(RedraftError, match=" GB"):
+        LLM(MODEL)
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b"}])
     recipe = load_recipe(model=MODEL, data=str(tmp_path / "rows.jsonl"), output=str(tmp_path / "out"))
     with pytest.raises(RedraftError, match=r"needs about [\d.]+ GB"):

@@ -12,6 +12,7 @@ from redraft import LLM, SPD, RedraftError
 from redraft.models.shapes import LLADA2_MINI
 from redraft.training.memory import Budget, Plan
 from redraft.training.trainer import Trainer
+from redraft.training.validation import accuracy
 from support import FAMILIES, GOLDEN, write_rows
 
 
@@ -152,6 +153,12 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_state(recipe
     with pytest.raises(RedraftError, match="not finite at step 2"):
         next(run)
     assert LLM(tmp_path / "out").logits([1, 2]).isfinite().all()
+
+
+def test_validation_grades_as_eval_does():
+    assert accuracy(["It is Paris.", "Nice"], ["Paris", "Rome"]) == {"accuracy": 0.5}
+    assert accuracy(["after 30"], ["Refunds are paid within 30 days of the return"]) == {"accuracy": 0}
+    assert accuracy(["30"], ["a long essay " * 50 + "of 30 parts"]) == {}
 
 
 def test_validation_gives_back_the_model_that_it_loads(recipe, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Decodes held-out prompts with the checkpoint just written, so that what is measured is what is served."""
 
 import gc
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 
 from redraft.devices import return_freed_memory
 from redraft.engine.request import DEFAULT_MAX_TOKENS
-from redraft.evaluation.answers import final_answer, same_answer
+from redraft.errors import RedraftError
+from redraft.evaluation.answer_column import choose_grader
+from redraft.evaluation.items import Item
 from redraft.llm import LLM
 from redraft.models.config import ModelConfig
 from redraft.training.data import Example
@@ -33,7 +36,6 @@ def decode_and_score(
 
 
 def _score(llm: LLM, examples: Sequence[Example]) -> dict[str, float]:
-    """An answer is right if its final answer is the example's. Examples that end in none are not counted."""
     prompts = [example.tokens[: example.prompt_length].tolist() for example in examples]
     longest = max(len(example.tokens) - example.prompt_length for example in examples)
     # Room to run on, except where the canvas's length changes the answer.
@@ -41,7 +43,15 @@ def _score(llm: LLM, examples: Sequence[Example]) -> dict[str, float]:
     results = llm.generate(prompts, max_tokens=min(wanted, llm.config.context - max(map(len, prompts))))
 
     replies = [llm.tokenizer.decode(example.tokens[example.prompt_length :].tolist()) for example in examples]
-    answers = zip(results, map(final_answer, replies), strict=True)
-    right = [same_answer(final_answer(result.text), answer) for result, answer in answers if answer]
     speed = sum(len(result.token_ids) for result in results) / sum(result.forwards for result in results)
-    return {"tokens_per_forward": speed} | ({"accuracy": sum(right) / len(right)} if right else {})
+    return {"tokens_per_forward": speed} | accuracy([result.text for result in results], replies)
+
+
+def accuracy(texts: Sequence[str], replies: Sequence[str]) -> dict[str, float]:
+    """As `eval` would grade the texts. Replies that no grader fits, such as long prose, give no figure."""
+    try:
+        grader = choose_grader(replies)
+        items = [Item("", reply, grader.expected(reply), grader) for reply in replies]
+    except RedraftError:
+        return {}
+    return {"accuracy": statistics.fmean(map(Item.answered_by, items, texts))}

@@ -51,7 +51,7 @@ class Job:
         return (
             model_identity(llm.checkpoint)
             | {"dtype": str(llm.dtype).removeprefix("torch."), "quantize": llm.quantize}
-            | settings_identity(options)
+            | settings_identity(options, ignoring=("prefix_cache",))
             | {"decoder": str(parse_decoder(options.decoder or llm.decoder))}
             | {"the rows": digest([row.fields for row in self.rows])}
             | {"the prompts": digest(self._asked if dated else self.prompts)}

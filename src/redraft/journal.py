@@ -41,8 +41,6 @@ class Journal:
         They give each way in which it may have described this job, and whether its row is still the answer.
         """
         check_output(output, overwrite)
-        if not isinstance(identity, dict):
-            identity = {"the job": digest(identity)}
         self.output, self.overwrite = output, overwrite
         self.path = output.with_name(output.name + ".partial")
         self.identity = {name: value for name, value in as_stored(identity).items() if value is not None}

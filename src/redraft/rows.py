@@ -74,8 +74,6 @@ class Row:
         """The conversation, less any answer that it ends with."""
         return self.conversation.question
 
-    messages = question
-
     def prompt(self) -> str | list[Message]:
         """The question: as text if the row's columns make one message of it, and as messages otherwise."""
         question = self.question()

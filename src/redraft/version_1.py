@@ -78,7 +78,7 @@ def describe_job(
     llm: "LLM | Cluster", options: Options, prompts: Sequence[list[int]], rows: Sequence[Row]
 ) -> list[object]:
     """Each description that may lie behind the digest in a version 1 journal of this job."""
-    if settings_identity(options, ignoring=OPTIONS):
+    if settings_identity(options, ignoring=(*OPTIONS, "prefix_cache")):
         return []
     folder = llm.checkpoint.folder.resolve()
     weights = [(name, (folder / name).stat().st_mtime_ns) for name in shard_names(folder)]

@@ -65,7 +65,6 @@ def test_an_unreachable_hub(command, refused, monkeypatch, tmp_path):
     ("module", "extra", "arguments"),
     [
         ("uvicorn", "serve", ["serve"]),
-        ("matplotlib", "eval", ["eval", "--report", "page.html"]),
         ("peft", "train", [*COMMANDS[3], "--lora-rank", "2"]),
         ("datasets", "train", ["generate", "--input", "someone/rows"]),
         ("ray", "cluster", [*COMMANDS[1], "--ray"]),

@@ -1,6 +1,7 @@
 """Prompt ids and answers' text against transformers', for each kind of tokenizer and way of saving it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -9,7 +10,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from redraft import Options
 from redraft.engine.output import Output
+from redraft.engine.request import Request
+from redraft.models.checkpoint import open_checkpoint
 from redraft.models.tokenizer import Tokenizer
 
 TEMPLATE = (
@@ -171,8 +175,12 @@ def test_sentencepiece_keeps_an_indent_and_marks_a_broken_character(tmp_path):
     tokenizer = Tokenizer.load(tmp_path)
 
     def answer(*pieces, stops=()):
-        return written(tokenizer, [*map(tokenizer.id_of, pieces)], stops, tokenizer.encode("def one():\n"))
+        options, checkpoint = Options(max_tokens=len(pieces), stop=stops), open_checkpoint("tiny")
+        checkpoint = replace(checkpoint, tokenizer=tokenizer)
+        output = Request(tokenizer.encode("def one():\n"), options, checkpoint, "threshold").output
+        output.extend(map(tokenizer.id_of, pieces))
+        return output
 
     assert answer("▁▁▁▁", *"return", "▁1").text == "    return 1"
     assert answer("<0x0A>", "<0xE2>", "▁a").text == "\ufffd\ufffd a"
-    assert answer("a", "<0x0A>", "<0xE2>", stops=["\n"]).token_ids == [tokenizer.id_of("a")]
+    assert answer("a", "<0x0A>", "<0xE2>", stops=("\n",)).token_ids == [tokenizer.id_of("a")]

@@ -1,3 +1,5 @@
+import json
+import shutil
 import socket
 import threading
 from contextlib import ExitStack, suppress
@@ -7,8 +9,10 @@ import httpx2
 import openai
 import pytest
 
+from browser import browser, page  # noqa: F401 (fixtures)
 from redraft import LLM
 from redraft.errors import EngineLost
+from redraft.models.checkpoint import ASSETS
 from redraft.server.app import Service
 from support import GOLDEN, wait_until
 
@@ -23,7 +27,7 @@ def serve():
     """Starts a real server on a free loopback port."""
 
     def start(model=GOLDEN / "llada2_moe", api_key=None, max_queue=64):
-        llm = LLM(model, block_size=None if model == "tiny" else 8)
+        llm = model if isinstance(model, LLM) else LLM(model, block_size=None if model == "tiny" else 8)
         service = Service(llm, "served", api_key, max_queue)
         server = service.http_server(log_level="critical")
         listener = stack.enter_context(socket.socket(proto=socket.IPPROTO_TCP))
@@ -46,3 +50,15 @@ def serve():
 
     with ExitStack() as stack:
         yield start
+
+
+@pytest.fixture(scope="session")
+def autoregressive_model(tmp_path_factory):
+    """`tiny`'s weights and byte-level tokenizer, declared as a Qwen3."""
+    folder = shutil.copytree(ASSETS / "tiny", tmp_path_factory.mktemp("models") / "causal")
+    config = json.loads((folder / "config.json").read_text())
+    del config["mask_token_id"], config["block_size"]
+    config |= {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "redraft.json").unlink()
+    return folder

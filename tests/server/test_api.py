@@ -4,15 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from pages import dictate, user
 from redraft.server import protocol
 from support import DECODERS, GOLDEN, golden_llm
 
 QUESTION = "Mia has 14 apples. She buys 9 more. Then she gives 5 to Tom. How many apples does she have now?"
 ENDLESS = {"ignore_eos": True}
-
-
-def user(content):
-    return [{"role": "user", "content": content}]
 
 
 @pytest.mark.parametrize(
@@ -133,16 +130,9 @@ def test_a_plain_stream_is_final_text_and_never_shows_the_stop_string(decoder, s
     assert ("".join(each.text for each in cut), last.finish_reason) == (text.partition(stop)[0], "stop")
 
 
-def test_an_emoji_split_across_blocks_is_streamed_whole(serve, monkeypatch):
+def test_an_emoji_split_across_blocks_is_streamed_whole(serve):
     server, text = serve("tiny"), "a" + "😀" * 20
-    script, run = [*server.llm.tokenizer.encode(text), *[0] * 32], server.llm.engine.runner.run
-
-    def scripted(step):
-        reduced = run(step)
-        reduced[::2], reduced[1::2] = [script[position - 1] for position in step.positions[step.rows]], 1
-        return reduced
-
-    monkeypatch.setattr(server.llm.engine.runner, "run", scripted)
+    dictate(server.llm, text)
     chunks = [
         chunk.choices[0].text
         for chunk in server.client.completions.create(
@@ -150,6 +140,15 @@ def test_an_emoji_split_across_blocks_is_streamed_whole(serve, monkeypatch):
         )
     ]
     assert "".join(chunks) == text and len(chunks) == 3
+
+
+def test_logprobs_give_the_bytes_of_each_part_of_a_character(serve):
+    server, text = serve("tiny"), "I love 🍕"
+    dictate(server.llm, text)
+    reply = server.client.chat.completions.create(model="served", messages=user("hi"), logprobs=True)
+    parts = reply.choices[0].logprobs.content
+    assert b"".join(bytes(part.bytes) for part in parts) == text.encode()
+    assert (parts[-1].token, parts[-1].bytes) == ("\ufffd", [0x95])
 
 
 def test_eight_clients_get_what_they_would_one_at_a_time_warm_or_cold(serve):

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -15,6 +14,7 @@ import psutil
 import pydantic
 import pytest
 
+from pages import hold_forwards
 from redraft.cli.serve import _warm_up
 from redraft.errors import EngineLost
 from redraft.server import connection
@@ -23,15 +23,6 @@ from redraft.server.protocol import ChatBody, CompletionBody
 from support import GOLDEN, golden_llm, wait_until
 
 LONG = {"prompt": "hi", "max_tokens": 500, "decoder": "vanilla", "ignore_eos": True}
-
-
-def hold_forwards(server):
-    """Each forward now waits for a permit."""
-    permits, runner = threading.Semaphore(0), server.llm.engine.runner
-    run = runner.run
-    runner.run = lambda step: permits.acquire() and run(step)
-    server.on_exit(permits.release, 10_000)
-    return permits
 
 
 def test_an_api_key_guards_all_but_health_and_the_page(serve):

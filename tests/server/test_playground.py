@@ -1,110 +1,278 @@
-"""In headless Chromium: the one on PATH, or else Playwright's own."""
+"""What the playground shows and offers."""
 
-import shutil
-import subprocess
-import sys
+from dataclasses import dataclass
+from typing import Literal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from pages import (
+    MARKUP,
+    MIA,
+    SPLIT_CHARACTERS,
+    check_contrast,
+    check_print,
+    check_right_to_left,
+    check_steps,
+    check_width,
+    choose,
+    decode,
+    dictate,
+    ending_mark,
+    open_playground,
+    repeatable,
+    scrub,
+    user,
+    wait_for_the_end,
+)
+from redraft import LLM
+from redraft.decoding import DECODERS, Threshold, parse_decoder
 from support import GOLDEN
 
-MARKUP = "</script><img src=x onerror=\"document.title='injected'\">$viewer"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-expect.set_options(timeout=60_000)
+DIFFUSION = [name for name, cls in DECODERS.items() if not cls.causal]
+CAUSAL = [name for name, cls in DECODERS.items() if cls.causal]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+def offered(page):
+    return page.get_by_label("First decoder", exact=True).locator("option").all_text_contents()
 
 
-@pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        errors, page.urls = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: page.urls.append(request.url))
-        yield page
-    assert not errors
+def ask(page, prompt, limit="", stop=""):
+    for field, value in [("#prompt", prompt), ("#limit", limit), ("#stop-string", stop)]:
+        page.fill(field, str(value))
+    decode(page)
 
 
-def scrub(page, step=None):
-    slider = page.get_by_label("Step")
-    slider.fill(str(step or slider.get_attribute("max")))
+@pytest.mark.parametrize("autoregressive", [False, True])
+def test_every_decoders_steps_are_its_drafts(autoregressive, page, serve, autoregressive_model):
+    server = serve(LLM(autoregressive_model if autoregressive else "tiny"))
+    names = CAUSAL if autoregressive else DIFFUSION
+    dictate(server.llm, SPLIT_CHARACTERS)
+    open_playground(page, server)
+    assert sorted(offered(page)) == sorted(names)
+    for options, answer, mark in [
+        ({}, SPLIT_CHARACTERS, "∎"),
+        ({"stop": "がとう ✅"}, "I love pizza 🍕🎉 あり", "∎ stop string"),
+        ({"max_tokens": len(server.llm.tokenizer.encode("I love pizza 🍕"))}, "I love pizza 🍕", "… cut off"),
+    ]:
+        for first in range(0, len(names), 2):
+            pair = list(map(repeatable, names[first : first + 2]))
+            choose(page, *pair)
+            ask(page, "hi", options.get("max_tokens", ""), options.get("stop", ""))
+            for pane, name in enumerate(pair):
+                texts = check_steps(page, server.llm.drafts(user("hi"), decoder=name, **options), pane)
+                assert texts[-1] == answer
+                assert not any(
+                    wrong in text for text in texts for wrong in ("\ufffd", "more", options.get("stop", "\0"))
+                )
+            scrub(page)
+            assert ending_mark(page) == mark
+    expect(page.locator(".outcome").first).to_contain_text("Cut off at the token limit")
 
 
-def decode(page):
-    page.get_by_role("button", name="Decode").click()
-    expect(page.locator(".figures").last).not_to_be_empty()
-    page.wait_for_timeout(300)  # the player's next tick
-    scrub(page)
-
-
-def test_two_decoders_side_by_side(page, serve):
+def test_the_examples_show_what_their_labels_promise(page, serve):
     server = serve("tiny")
-    page.goto(server.url)
-    expect(page.locator(".example")).to_have_count(4)
-    decode(page)
-    chat = [{"role": "user", "content": page.get_by_label("Prompt").input_value()}]
-    for pane in page.locator(".pane").all():
-        [result] = server.llm.chat(chat, decoder=pane.locator("input").input_value())
-        assert pane.locator(".canvas").text_content() == result.text + "∎"
-        expect(pane.locator(".figures")).to_contain_text(f"{result.forwards} forwards")
-        expect(pane.locator(".figures")).to_contain_text("tokens/s")
-
-    scrub(page, 1)
-    assert page.locator(".canvas").first.locator("span").count() <= 2 * 32  # the window of `redraft`
+    open_playground(page, server)
+    expect(page.locator("#note")).to_contain_text("toy")
+    for label, mark in [
+        ("With a rollback", ".reopened"),
+        ("With revised tokens", ".revised"),
+        ("A long one", ".token"),
+    ]:
+        decode(page, label)
+        chat = user(page.locator("#prompt").input_value())
+        answers = set()
+        for pane, decoder in enumerate([None, "rdd"]):
+            *_, last = drafts = list(server.llm.drafts(chat, decoder=decoder))
+            answers.add(check_steps(page, drafts, pane)[-1])
+            expect(page.locator(".figures").nth(pane)).to_contain_text(f"{last.forwards} forwards")
+        assert page.locator(".canvas").first.locator(mark).count()
+        expect(page.locator("#verdict")).to_contain_text("the same" if len(answers) == 1 else "differ")
+    assert last.text.endswith("The answer is 70.")
     assert all(url.startswith(server.url) for url in page.urls)
-    page.set_viewport_size({"width": 360, "height": 740})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_masks_revisions_rollbacks_errors_and_the_key(page, serve):
-    page.goto(serve(api_key="secret").url)
-    page.get_by_label("API key").fill("secret")
-    page.get_by_label("API key").blur()
-    expect(page.locator("#model")).to_have_text("served")
-    page.get_by_label("Max tokens").fill("24")
-    page.get_by_label("First decoder").fill("spd")
-    page.get_by_label("Second decoder").fill("rdd:factor=0.01,sensitivity=9")
+def test_a_base_model_with_rollbacks_and_broken_bytes(page, serve):
+    server, specs = serve(GOLDEN / "llada"), ["saber", "rdd:factor=0.01,sensitivity=9"]
+    server.llm.tokenizer.template = None
+    open_playground(page, server)
+    expect(page.locator("#note")).to_contain_text("no chat template")
+    assert not {"spd", "redraft", "edit"} & set(offered(page))
+    choose(page, *specs)
+    ask(page, "The sky", 24)
+    for pane, spec in enumerate(specs):
+        check_steps(page, server.llm.drafts("The sky", decoder=spec, max_tokens=24), pane)
+    expect(page.get_by_role("button", name="Reply")).to_have_count(0)
+
+
+def test_an_empty_answer_and_markup(page, serve):
+    server = serve("tiny")
+    open_playground(page, server)
+    dictate(server.llm, "")
     decode(page)
-    assert page.locator(".canvas .revised").count() and page.locator(".canvas .reopened").count()
-    assert not page.locator(".canvas .mask").count()
-    scrub(page, 1)
-    assert page.locator(".canvas .mask").count()
+    check_steps(page, server.llm.drafts(user("hi")))
+    expect(page.locator(".outcome").first).to_contain_text("It is empty")
+    expect(page.locator(".figures").first).to_contain_text("0.0 tokens/forward 0 tokens/s")
 
-    page.get_by_label("First decoder").fill("<img src=x>")
-    decode(page)
-    expect(page.locator(".error")).to_contain_text("unknown decoder '<img src=x>'")
-    assert not page.locator("img").count()
-
-
-def test_a_models_markup_stays_text(page, serve):
-    server = serve()
-    server.llm.tokenizer.decode = lambda ids: MARKUP
-    page.goto(server.url)
-    page.get_by_label("Max tokens").fill("2")
-    decode(page)
-    expect(page.locator(".canvas").first).to_contain_text(MARKUP)
-    assert not page.locator("img").count()
-
-
-def test_a_saved_trace_is_the_same_view_in_one_file(page, tmp_path):
-    command = [
-        "generate",
-        MARKUP,
-        "--model",
-        GOLDEN / "sdar",
-        "--max-tokens",
-        "9",
-        "--trace",
-        tmp_path / "trace.html",
-    ]
-    text = subprocess.check_output([sys.executable, "-m", "redraft", *command], text=True)
-    page.goto((tmp_path / "trace.html").as_uri())
+    dictate(server.llm, MARKUP)
+    choose(page, "redraft", "<img src=x>")
+    ask(page, MARKUP)
     scrub(page)
-    assert page.locator("#prompt").text_content() == MARKUP
-    assert page.locator(".canvas").text_content() == text.removesuffix("\n")
-    assert page.title() == "Redraft trace" and len(page.urls) == 1
+    assert page.locator(".canvas").first.text_content() == MARKUP
+    expect(page.locator(".pane .error").last).to_contain_text("unknown decoder '<img src=x>'")
+    page.get_by_role("button", name="Reply").click()
+    assert (
+        page.locator("#turns dd").all_text_contents() == [MARKUP, MARKUP] and not page.locator("img").count()
+    )
+
+
+def test_drafts_accepted_and_rejected(page, serve, autoregressive_model):
+    server, prompt = serve(LLM(autoregressive_model)), "Tom has 14 red apples and 9 pears. Sam has 3."
+    dictate(server.llm, "Tom has 14 red apples and 7 plums. Sam has 3.")
+    open_playground(page, server)
+    expect(page.get_by_label("Second decoder", exact=True)).to_have_value("autoregressive")
+    choose(page, "speculative:adaptive=false", "autoregressive")
+    ask(page, prompt)
+    drafts = [
+        each for each in server.llm.drafts(user(prompt), decoder="speculative:adaptive=false") if each.step
+    ]
+    assert not any("░" in text for text in check_steps(page, drafts))
+    accepted = sum(draft.step.accepted for draft in drafts)
+    assert page.locator(".canvas").first.locator(".accepted").count() >= accepted - 1 > 0  # less an end token
+    expect(page.locator(".figures").first).to_contain_text(f"{accepted} drafted tokens accepted")
+
+    step, draft = next((at, each) for at, each in enumerate(drafts, 1) if "pears" in each.rejected)
+    scrub(page, step)
+    expect(page.locator(".tail").first).to_have_attribute("data-rejected", draft.rejected.replace("\n", "↵"))
+    expect(page.locator(".status").first).to_contain_text(f"{len(draft.step.rejected)} rejected")
+
+
+def test_a_conversation_goes_on_from_the_chosen_answer(page, serve):
+    server = serve("tiny")
+    open_playground(page, server)
+    ask(page, MIA, 20)
+    page.get_by_role("button", name="Reply").last.click()
+    expect(page.locator("#prompt")).to_be_focused()
+    [first] = server.llm.chat(user(MIA), decoder="rdd", max_tokens=20)
+    ask(page, "And then?", 20)
+    turns = [*user(MIA), {"role": "assistant", "content": first.text}, *user("And then?")]
+    check_steps(page, server.llm.drafts(turns, max_tokens=20))
+
+    choose(page, "spd:accept=none")
+    page.get_by_label("Stop string").fill("x")
+    page.reload()
+    expect(page.get_by_label("First decoder", exact=True).locator("option")).to_have_count(len(DIFFUSION))
+    fields = [
+        page.locator(field).first.input_value() for field in ("#prompt", "#limit", "#stop-string", ".spec")
+    ]
+    assert fields == ["And then?", "20", "x", "spd:accept=none"]
+    assert page.locator("#turns dd").all_text_contents() == [MIA, first.text]
+    page.get_by_role("button", name="New conversation").click()
+    expect(page.locator("#turns")).to_be_hidden()
+
+
+@dataclass(frozen=True)
+class Novel(Threshold):
+    """Is new."""
+
+    name = "novel"
+    mood: Literal["bold", "shy"] = "bold"
+    eager: bool = True
+    patience: int | None = 3
+
+
+def test_decoders_are_described_and_their_fields_become_controls(page, serve, monkeypatch):
+    monkeypatch.setitem(DECODERS, "novel", Novel)
+    open_playground(page, serve("tiny"))
+    chooser = page.locator(".chooser").first
+    chooser.get_by_text("Settings").click()
+    for name in [*DIFFUSION, "novel"]:
+        chooser.get_by_label("First decoder", exact=True).select_option(name)
+        assert chooser.locator(".summary").text_content().endswith(".")
+        assert {*chooser.locator(".controls .field > span").all_text_contents()} == {*vars(DECODERS[name]())}
+    assert chooser.locator(".summary").text_content() == "Is new."
+    chooser.get_by_label("threshold").fill("0.25")
+    chooser.get_by_label("mood").select_option("shy")
+    chooser.get_by_label("eager").uncheck()
+    chooser.get_by_label("patience").fill("")
+    decode(page)
+    assert parse_decoder(page.locator(".decoder").first.text_content()) == Novel(0.25, "shy", False, None)
+    expect(page.locator(".figures").first).to_contain_text("tokens/s")
+
+
+def test_neither_pane_gets_the_others_work_for_free(page, serve, fed_spans):
+    open_playground(page, serve("tiny"))
+    choose(page, "threshold", "threshold")
+    ask(page, MIA * 3, 8)
+    fed = [(span.start, span.stop) for span in fed_spans]
+    assert fed[0][0] == 0 and fed[: len(fed) // 2] == fed[len(fed) // 2 :]
+
+
+def test_a_long_answer_is_shown_as_it_arrives_and_replayed_as_quickly(page, serve):
+    server, text = serve("tiny"), "One more line.\n" * 40
+    dictate(server.llm, text)
+    page.clock.install(time=0)
+    open_playground(page, server)
+    page.clock.pause_at(3600)
+    choose(page, "vanilla")
+    decode(page)
+    canvas = page.locator(".canvas").first
+    assert int(page.get_by_label("Step", exact=True).get_attribute("max")) > 200
+    for _ in range(2):
+        page.clock.run_for(500)
+        assert canvas.text_content() != text
+        took = 1000 * page.evaluate("panes[0].seconds")
+        page.clock.run_for(round(max(took, 2000)) - 400)
+        assert canvas.text_content() == text
+        assert canvas.evaluate("(node) => node.scrollHeight - node.scrollTop - node.clientHeight") < 2
+        page.get_by_role("button", name="Replay").click()
+
+
+def test_on_a_phone_in_the_dark_on_paper_and_right_to_left(page, serve):
+    server = serve("tiny")
+    page.set_viewport_size({"width": 390, "height": 720})
+    open_playground(page, server)
+    decode(page, "A long one")
+    scrub(page, 3)
+    page.locator("#results").evaluate("(results) => results.scrollIntoView()")
+    expect(page.get_by_label("Step", exact=True)).to_be_in_viewport()
+    for canvas in page.locator(".canvas").all():
+        expect(canvas).to_be_in_viewport(ratio=0.99)
+        expect(canvas.locator(".mask").first).to_be_in_viewport()
+    page.get_by_text("Settings").first.click()
+    check_width(page, 390)
+    check_contrast(page)
+    check_print(page)
+    expect(page.locator("#asked")).to_be_visible()
+
+    page.emulate_media(media="screen")
+    dictate(server.llm, "שלום עולם!")
+    ask(page, "מה שלומך?")
+    scrub(page)
+    check_right_to_left(page.locator(".canvas").first)
+    expect(page.locator("#prompt")).to_have_css("direction", "rtl")
+
+
+def test_by_keyboard_alone(page, serve):
+    open_playground(page, serve("tiny"))
+
+    def tab_to(selector):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if page.evaluate("(selector) => document.activeElement.matches(selector)", selector):
+                return
+        raise AssertionError(f"Tab never reaches {selector}")
+
+    tab_to(".chooser select")
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("ArrowUp")
+    tab_to("#run")
+    page.keyboard.press("Enter")
+    wait_for_the_end(page)
+    expect(page.locator(".decoder").first).to_have_text("redraft")
+    tab_to("[type=range]")
+    for key in ("End", "Home", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator(".status").first).to_contain_text("Step 2")
+    tab_to(".canvas")
+    tab_to(".reply")

@@ -62,20 +62,21 @@ def generate(
 def _answer_one(
     llm: "LLM", prompt: Any, given: dict[str, Any], as_json: bool, trace: Path | None, overwrite: bool
 ) -> None:
+    from redraft.decoding import parse_decoder
+    from redraft.playground import Recording
+
+    recording = Recording()
     if sys.stdout.isatty() and not as_json:
         from redraft.cli.live import DraftView
 
-        result = DraftView().show(llm.drafts(prompt, **given))
+        result = DraftView().show(recording.follow(llm.drafts(prompt, **given)))
     else:
-        [result] = llm.generate([prompt], **given)
+        result = recording.take(llm.drafts(prompt, **given)) if trace else llm.generate([prompt], **given)[0]
         print(json.dumps(_details(result)) if as_json else result.text)
     if trace and trace.suffix.lower() != ".json":
-        from redraft.decoding import parse_decoder
-        from redraft.playground import trace_page
-
         asked = prompt if isinstance(prompt, str) else prompt[0]["content"]
-        page = trace_page(asked, str(parse_decoder(given["decoder"] or llm.decoder)), result, llm.checkpoint)
-        write_text(trace, page, overwrite)
+        decoder = parse_decoder(given["decoder"] or llm.decoder)
+        write_text(trace, recording.page(llm.checkpoint.name, asked, str(decoder)), overwrite)
     elif trace:
         write_json(trace, {"format_version": TRACE_VERSION} | asdict(result), overwrite)
 

@@ -46,6 +46,7 @@ class DraftView:
                 else "yellow"
             )
             text.append(MASK_MARK if piece is None else printable(piece), style)
+        text.append(printable(draft.rejected).replace("\n", "↵"), "dim strike")
         # The end of a long answer is where the action is.
         yield from text.wrap(console, options.max_width)[-max(console.height - 2, 1) :]
 

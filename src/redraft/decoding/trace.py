@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Step:
     remasked: list[int]
     rollback: bool
     fallback: bool
+    accepted: int = 0  # how many of `committed`, from the first, were a drafter's guesses
+    rejected: list[int] = field(default_factory=list)  # the token ids of the rest of its best guess
 
 
 class Snapshot:
@@ -31,9 +33,12 @@ class Snapshot:
     def step(self, read: Read, prediction: Prediction) -> Step:
         canvas = self.canvas
         rollback = canvas.rollbacks > self.rollbacks
-        window = slice(canvas.blocks_back(read.window, int(rollback)), read.window.stop)
+        # A speculative step adds the model's own token after the drafts that it read.
+        window = slice(canvas.blocks_back(read.window, int(rollback)), max(read.window.stop, canvas.final))
         confidence = np.where(canvas.masked, None, canvas.confidence)  # type: ignore[call-overload]
-        confidence[read.positions] = prediction.confidence.tolist()
+        # A tree of drafts has several rows for a position, and only the canvas knows which one was kept.
+        if (np.diff(read.positions) > 0).all():
+            confidence[read.positions] = prediction.confidence.tolist()
         decoded = ~canvas.masked
         return Step(
             start=window.start,
@@ -44,4 +49,6 @@ class Snapshot:
             remasked=np.flatnonzero(~self.masked & canvas.masked).tolist(),
             rollback=rollback,
             fallback=canvas.fallbacks > self.fallbacks,
+            accepted=canvas.accepted,
+            rejected=list(canvas.rejected),
         )

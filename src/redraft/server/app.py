@@ -46,7 +46,7 @@ class Service:
         guarded.get("/v1/models")(self.models)
         guarded.get("/v1/models/{name:path}")(self.model)
         guarded.get("/metrics")(self.scrape)
-        guarded.get("/playground.json")(self.suggestions)
+        guarded.get("/playground.json")(self.offers)
         app.include_router(guarded)
         app.get("/health")(self.health)
         app.get("/")(self.page)
@@ -108,8 +108,8 @@ class Service:
     async def page(self) -> Response:
         return FileResponse(playground.STATIC / "index.html", headers=PAGE_POLICY)
 
-    async def suggestions(self) -> dict[str, Any]:
-        return {"model": self.model_id} | playground.suggestions(self.llm.checkpoint)
+    async def offers(self) -> dict[str, Any]:
+        return {"model": self.model_id} | playground.offers(self.llm.checkpoint, self.llm.decoder)
 
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         arrival = time.perf_counter()

@@ -126,6 +126,7 @@ class Body(Strict):
     cache: str | None = None
     block_size: int | None = None
     ignore_eos: bool = False
+    prefix_cache: bool = True
 
     @classmethod
     def parse(cls, content: bytes | bytearray) -> Self:

@@ -81,18 +81,17 @@ class Reply:
         return choice | {"delta" if self.body.stream else "message": role | {"content": update.text}}
 
     def _logprobs(self, tokens: list[Token]) -> Json:
-        scored = [(self.tokenizer.decode([token.id]), token.logprob) for token in tokens]
+        pieces = [self.tokenizer.token_bytes(token.id) for token in tokens]
+        # Part of a character has bytes, but no text of its own.
+        scored = [
+            (piece.decode(errors="replace"), token.logprob)
+            for piece, token in zip(pieces, tokens, strict=True)
+        ]
         if self.chat:
             return {
                 "content": [
-                    # Part of a character has no text of its own to take bytes from.
-                    {
-                        "token": text,
-                        "logprob": logprob,
-                        "bytes": None if "\ufffd" in text else list(text.encode()),
-                    }
-                    | {"top_logprobs": []}
-                    for text, logprob in scored
+                    {"token": text, "logprob": logprob, "bytes": list(piece), "top_logprobs": []}
+                    for piece, (text, logprob) in zip(pieces, scored, strict=True)
                 ]
             }
         return {

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import queue
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from redraft.engine.draft import draft_of
 from redraft.engine.request import Request, Result
 from redraft.errors import EngineLost
 from redraft.llm import LLM
-from redraft.playground import frame_of
+from redraft.playground import Framer
 from redraft.server.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ class Listener:
     choice: int
     sent_text: int = 0
     sent_tokens: int = 0
+    framer: Framer = field(default_factory=Framer)
 
 
 class Worker:
@@ -159,10 +160,9 @@ class Worker:
             map(Token, output.token_ids[new], request.logprobs(new.start, new.stop), output.starts[new])
         )
         if request.trace:
-            text = str(draft_of(request, self.llm.tokenizer))
-            frame = frame_of(
-                request.trace.pop(), request.canvas.prompt_length, output.limit, self.llm.checkpoint
-            )
+            draft = draft_of(request, self.llm.tokenizer)
+            text, frame = str(draft), listener.framer.frame(draft)
+            request.trace.clear()  # each step is sent once, and not kept
         if request.done:
             del self._listeners[request]
         return listener.call, Update(

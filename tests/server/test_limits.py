@@ -215,7 +215,16 @@ def test_one_requests_failure_touches_no_other(serve):
 
 
 def start(*arguments):
-    command = [sys.executable, "-m", "redraft", "serve", "--model", GOLDEN / "sdar", *arguments]
+    command = [
+        sys.executable,
+        "-m",
+        "redraft",
+        "serve",
+        "--model",
+        GOLDEN / "sdar",
+        "--block-size=4",
+        *arguments,
+    ]
     return subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"REDRAFT_API_KEY": ""}
     )

@@ -58,7 +58,7 @@ def test_the_result_names_its_grader_and_each_items_answers(own, redraft):
         (["--cache", "none"], ["tiny", "tiny cache=none"]),
         (["--quantize", "int8"], ["tiny", "tiny quantize=int8"]),
         (["--max-batch", 1], ["tiny max_batch=64", "tiny max_batch=1"]),
-        (["--no-prefix-cache"], ["tiny", "tiny prefix_cache=False"]),
+        (["--no-prefix-cache"], ["tiny prefix_cache=True", "tiny prefix_cache=False"]),
         ([], ["tiny (out.json)", "tiny (this run)"]),
     ],
 )
@@ -81,6 +81,12 @@ def test_models_of_one_name_are_told_apart(own):
     shutil.copy(second / "model.safetensors", first)
     before, after = curve_names(own(*again, model=first))
     assert before != after and re.fullmatch(r"final@\w{7}", after)
+
+
+def test_a_decoder_gains_nothing_from_the_one_before(redraft):
+    redraft(*WORDS, "--decoder", "spd", "--decoder", "spd:threshold=0.5", "--output", "out.json")
+    first, second = (run["metrics"]["positions_fed"] for run in runs())
+    assert first == second
 
 
 def test_results_on_another_answer_key_are_refused(own):

@@ -31,7 +31,7 @@ GraderName = Annotated[
     ),
 ]
 # A run records these by what they came to, and not as they were typed.
-RESOLVED_FLAGS = ("model", "device", "dtype", "quantize", "block_size", "attention", "grid")
+RESOLVED_FLAGS = ("model", "revision", "device", "dtype", "quantize", "block_size", "attention", "grid")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ Outcome = dict[str, Any]  # one item's, as it is stored
 Z = 1.96  # for 95%
 COUNTING = (
     "Tokens are those before the first end token: no prompt and no padding. Forwards are all model calls, "
-    "those that read the prompt included. Intervals are Wilson's, at 95%."
+    "those that read the prompt included, but not a drafter's. Intervals are Wilson's, at 95%."
 )
 
 
@@ -30,6 +30,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "p95_latency": latencies[math.ceil(0.95 * len(timed)) - 1],
         "timed": len(timed),
         "forwards": total("forwards"),
+        "draft_forwards": sum(outcome.get("draft_forwards", 0) for outcome in outcomes),
         "positions_fed": total("positions_fed"),
         "fallbacks": total("fallbacks"),
         "stagnation_rate": 100 * total("fallbacks") / total("forwards"),

@@ -27,6 +27,17 @@ if TYPE_CHECKING:
     from redraft.cluster import Cluster
 
 WARM_UP_PROMPTS = 64
+WARM_UP_TOKENS = 8
+KEPT = (
+    "text",
+    "finish_reason",
+    "steps",
+    "forwards",
+    "draft_forwards",
+    "positions_fed",
+    "fallbacks",
+    "rollbacks",
+)
 Run = dict[str, Any]  # one decoder's, as it is stored
 
 
@@ -132,14 +143,24 @@ def _timed_alike(outcomes: list[Outcome], current: dict[str, Any]) -> Run:
 def decode(job: Job, decoder: Decoder, done: Container[int] = ()) -> Iterator[tuple[int, Outcome]]:
     """An item's `seconds` is the time since the one before finished, so their sum is the run's."""
     options = replace(job.options, decoder=decoder)
-    if job.llm.device.type == "cuda" and any(index not in done for index in range(len(job.rows))):
-        list(job.llm.answer(job.prompts[:WARM_UP_PROMPTS], options))  # compiles kernels and captures graphs
+    if any(index not in done for index in range(len(job.rows))):
+        _warm_up(job, options)
+    job.llm.reset_prefix_cache()  # or each decoder would gain from the work of the one before
     last = time.perf_counter()
     for index, result in job.results(done, options):
-        kept = ("text", "finish_reason", "steps", "forwards", "positions_fed", "fallbacks", "rollbacks")
         timing = {"latency": result.seconds, "seconds": time.perf_counter() - last}
-        yield index, {key: getattr(result, key) for key in kept} | {"tokens": len(result.token_ids)} | timing
+        yield index, {key: getattr(result, key) for key in KEPT} | {"tokens": len(result.token_ids)} | timing
         last = time.perf_counter()
+
+
+def _warm_up(job: Job, options: Options) -> None:
+    """So that compiling kernels counts against no decoder. A GPU also captures graphs for each batch size."""
+    prompts = job.prompts[:WARM_UP_PROMPTS]
+    if job.llm.device.type != "cuda":
+        prompts = prompts[:1]
+        room = options.max_tokens or job.llm.config.context - len(prompts[0])
+        options = replace(options, max_tokens=min(WARM_UP_TOKENS, room))
+    list(job.llm.answer(prompts, options))
 
 
 def grade(items: Sequence[Item], outcomes: Sequence[Outcome]) -> list[Outcome]:

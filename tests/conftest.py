@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from redraft.engine.request import Request
+from support import random_llama
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -30,3 +31,30 @@ def fed_spans(monkeypatch):
 
     monkeypatch.setattr(Request, "advance", recording)
     return spans
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    random_llama(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def drafter_settings(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafter")
+    return {
+        "objective": "drafter", "model": str(llama), "output": str(folder / "drafter"), "own_prompts": 40,
+        "corpus": str(folder / "corpus"), "answer_tokens": 48, "vocabulary": 100, "steps": 60,
+        "batch_size": 4, "learning_rate": 0.02, "on_policy": 0.3, "precision": "float32", "device": "cpu",
+    }  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def drafter(drafter_settings):
+    """For `llama`."""
+    from redraft.cli.progress import progress_bar
+    from redraft.training.drafter.recipe import DrafterRecipe
+    from redraft.training.drafter.trainer import DrafterTrainer
+
+    list(DrafterTrainer(DrafterRecipe(**drafter_settings), None, progress_bar).run())
+    return drafter_settings["output"]

@@ -1,6 +1,7 @@
 """Fixtures' paths, and small models to test with."""
 
 import json
+import os
 import shutil
 import time
 from functools import cache
@@ -41,6 +42,11 @@ DECODERS = [
     "rdd:factor=1,recovery_factor=0.2",
 ]
 MASK = 99
+TORCHRUN = [
+    "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+]  # fmt: skip
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @cache
@@ -78,6 +84,25 @@ def edited_copy(family, folder, config=None, tensors=None):
         tensors(weights)
         save_file(weights, folder / "model.safetensors")
     return folder
+
+
+def random_llama(folder, seed=0, model_type="llama", **settings):
+    """A small autoregressive checkpoint. Returns transformers' own model of it."""
+    import transformers
+
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=144, hidden_size=64, intermediate_size=80, num_hidden_layers=2, head_dim=16,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256, eos_token_id=132,
+        **settings,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(GOLDEN / "sdar" / name, folder)
+    return model
 
 
 def random_prompts(count, seed=0, longest=40):

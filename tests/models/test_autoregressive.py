@@ -1,13 +1,11 @@
 """Plain Llama and Qwen models against transformers, on random and on real weights."""
 
-import shutil
-
 import pytest
 import torch
 import transformers
 
 from redraft import LLM, RedraftError
-from support import GOLDEN
+from support import random_llama
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {
@@ -21,19 +19,7 @@ LLAMA3_ROPE = {
     [("llama", {"rope_parameters": LLAMA3_ROPE}), ("qwen2", {"tie_word_embeddings": True}), ("qwen3", {})],
 )
 def test_random_weights(model_type, settings, tmp_path):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=144, hidden_size=64, intermediate_size=80, num_hidden_layers=2, head_dim=16,
-        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256, eos_token_id=132,
-        **settings,
-    )  # fmt: skip
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.3)
-    model.save_pretrained(tmp_path)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(GOLDEN / "sdar" / name, tmp_path)
-
+    model = random_llama(tmp_path, model_type=model_type, **settings)
     llm, ids = LLM(tmp_path), list(range(60))
     torch.testing.assert_close(llm.logits(ids), model(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
     for options in ({"decoder": "spd"}, {"decoder": "rdd"}, {"block_size": 4}):

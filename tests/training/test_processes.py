@@ -1,7 +1,6 @@
 """Training as real processes: several at once, and one that is killed."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -17,13 +16,7 @@ from redraft import LLM
 from redraft.training.recipe import load_recipe
 from redraft.training.team import Team
 from redraft.training.trainer import Trainer
-from support import wait_until
-
-TORCHRUN = [
-    "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
-    "--local-addr=127.0.0.1",
-]  # fmt: skip
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+from support import ENVIRONMENT, TORCHRUN, wait_until
 
 
 def command(settings, folder, launcher=()):

@@ -1,11 +1,14 @@
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from redraft.cli.flags import ROW_FORMATS, Device, PromptColumn, ResponseColumn
-from redraft.training.recipe import load_recipe
+from redraft.settings import build
+from redraft.training.drafter.recipe import DrafterRecipe
+from redraft.training.recipe import load_recipe, read_settings
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,14 @@ class RecipeFlags:
     )
     output: Annotated[str | None, Option(help="The folder to write. Rerun to resume.")] = None
     objective: Annotated[
-        str | None, Option(help="oput, masked, mdlm, uniform or dparallel.  [default: what fits the model]")
+        str | None, Option(help="oput, masked, mdlm, uniform, dparallel or drafter.  [default: what fits]")
     ] = None
     prompt_column: PromptColumn = None
     response_column: ResponseColumn = None
+    own_prompts: Annotated[
+        int | None,
+        Option(help="For a drafter: prompts that the model writes.  [default: 8000 without --data]"),
+    ] = None
     validation_data: Annotated[str | None, Option(help="Rows to measure on at each save.")] = None
     learning_rate: Annotated[float | None, Option(help="[default: the objective's paper's]")] = None
     epochs: Annotated[float | None, Option(help="[default: 2]")] = None
@@ -42,10 +49,21 @@ def train(
     flags: RecipeFlags,
     recipe: Annotated[Path | None, Option(help="A TOML file of settings. Flags win over it.")] = None,
 ) -> None:
-    """Fine-tune a model. Under torchrun or accelerate launch, the processes share it with FSDP2."""
+    """Fine-tune a model, or train a drafter for it. Under torchrun, the processes share the work."""
+    values = read_settings(recipe, **asdict(flags))
+    if values.get("objective") == "drafter":
+        raise Exit(_train_drafter(build(DrafterRecipe, values, "drafter setting")))
     settings = load_recipe(recipe, **asdict(flags))
     from redraft.cli.progress import progress_bar
     from redraft.training.launch import launch
     from redraft.training.trainer import Trainer
 
     raise Exit(launch(Trainer, settings, progress_bar()))
+
+
+def _train_drafter(settings: DrafterRecipe) -> int:
+    from redraft.cli.progress import progress_bar
+    from redraft.training.drafter.trainer import DrafterTrainer
+    from redraft.training.launch import launch
+
+    return launch(partial(DrafterTrainer, new_bar=progress_bar), settings, progress_bar())

@@ -1,6 +1,7 @@
 """AdamW, or Muon beside it, under one schedule."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -11,14 +12,14 @@ from redraft.training.team import Team, placed_like, whole
 
 
 class Optimizer:
-    """Muon, if chosen, takes the layers' matrices, at a rate matched to AdamW's. Norms never decay."""
+    """Muon, if chosen, takes the matrices between embedding and head, at AdamW's rate. Norms never decay."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], recipe: LoopSettings, steps: int) -> None:
         self.parameters, self.recipe, self.steps = parameters, recipe, steps
         muon = {
             name: each
             for name, each in parameters.items()
-            if recipe.optimizer == "muon" and name.startswith("layers.") and each.ndim == 2
+            if recipe.optimizer == "muon" and each.ndim == 2 and not re.search("embedding|^head", name)
         }
         rest = [each for name, each in parameters.items() if name not in muon]
         groups = [

@@ -111,8 +111,8 @@ def attend(
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
     block_dim, chain = max(triton.next_power_of_2(dim), 16), chained(out.device)
     _attend[len(tiles), kv_heads, splits](
-        queries, keys, values, page_table, tiles, visible, ancestors, parts, log_sums, dim**-0.5 * 1.4426950408889634,
-        heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
+        queries, keys, values, page_table, tiles, visible, ancestors, parts, log_sums,
+        dim**-0.5 * 1.4426950408889634, heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
         triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
         num_warps=warps, num_stages=stages, **chain,
     )  # fmt: skip

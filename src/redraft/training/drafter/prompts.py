@@ -24,7 +24,7 @@ class PromptWriter:
 
     def write(self, count: int) -> list[list[int]]:
         """Token ids, ready to be answered. A model with no chat template gets documents to continue."""
-        if not self.llm.tokenizer.template:
+        if not count or not self.llm.tokenizer.template:
             openings = self.pick("passages", count)
             return [self.llm.tokenizer.encode(text) for text in self.continued(openings, openings, 32)]
         questions, translations, on_passages = (
@@ -32,7 +32,8 @@ class PromptWriter:
         )
         texts = self.on_passages(on_passages) + self.questions(questions) + self.translations(translations)
         texts += self.user_turns(self.pick("requests", count - len(texts)), 80)
-        return [self.llm.tokenizer.encode_chat(self.conversation(text)) for text in texts]
+        prompts = (self.llm.tokenizer.encode_chat(self.conversation(text)) for text in texts)
+        return [prompt[-3 * self.llm.config.context // 4 :] for prompt in prompts]
 
     def conversation(self, text: str) -> list[dict[str, str]]:
         system = [

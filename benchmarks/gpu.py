@@ -15,9 +15,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
 
 from redraft import LLM, RedraftError
-from redraft.benchmark import Workload, experts_touched, time_workload
-from redraft.devices import describe_machine
-from redraft.engine.runner import Runner
+from redraft.bench.workload import Workload, experts_touched, time_workload
+from redraft.runner.model_runner import ModelRunner
+from redraft.utils.devices import describe_machine
 
 BANDWIDTH = {"H100": 3.0e12, "H200": 4.3e12}  # bytes a second that can be reached
 # (shape, quantize) -> GB read by a steady step, and its target in ms for each card
@@ -76,7 +76,7 @@ def measure(llm, request):
             timed(llm, *request, 32)["tokens_per_second"] / whole["tokens_per_second"]
         )
     if not llm.quantize:
-        llm.engine.runner = Runner(llm.engine.runner.model, llm.engine.runner.pool)
+        llm.engine.runner = ModelRunner(llm.engine.runner.model, llm.engine.runner.pool)
         figures["plain steady ms"] = steady_ms(llm, request[0])
         figures["plain whole request ms/forward"] = timed(llm, *request)["ms_per_forward"]
     return figures

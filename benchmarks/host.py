@@ -5,10 +5,10 @@ import time
 import numpy as np
 
 from redraft import LLM
-from redraft.engine.fused import FusedRunner
+from redraft.runner.triton_runner import TritonRunner
 
 
-class StubbedRunner(FusedRunner):
+class StubbedRunner(TritonRunner):
     def _capture(self, buffers):
         rng, reduced = np.random.default_rng(0), buffers.reduced.numpy()
         reduced[::2] = rng.integers(10, 1000, reduced.shape[1])

@@ -19,8 +19,8 @@ PROMPT, OUTPUT, BLOCK, STEPS = 128, 128, 32, 32
 
 def write_checkpoint(folder):
     """`llada-small` in LLaDA's published layout."""
-    from redraft.models.shapes import open_shape
-    from redraft.models.weights import read_all
+    from redraft.checkpoint.shapes import open_shape
+    from redraft.checkpoint.weights import read_all
     from redraft.training.output import copy_description, save_weights
 
     checkpoint, weights = open_shape("random:llada-small")

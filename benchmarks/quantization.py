@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from redraft import LLM
-from redraft.engine.runner import Runner
+from redraft.checkpoint.model_loader import load_model
+from redraft.checkpoint.weights import StoredWeights
+from redraft.data.rows import read_rows
 from redraft.models.layers import ExpertLinear, Linear
-from redraft.models.loader import load_model
-from redraft.models.quantized import QuantizedLinear, mode_at
-from redraft.models.weights import StoredWeights
-from redraft.rows import read_rows
+from redraft.quantization.linear import QuantizedLinear, mode_at
+from redraft.runner.model_runner import ModelRunner
 
 
 def weights_only(name, mode):
@@ -28,7 +28,7 @@ def weights_only(name, mode):
     model = load_model(
         llm.config, source.family.names, StoredWeights(source.folder), llm.device, llm.dtype, finish
     )
-    llm.engine.runner = Runner(model, llm.engine.runner.pool)
+    llm.engine.runner = ModelRunner(model, llm.engine.runner.pool)
     return llm
 
 

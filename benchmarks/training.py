@@ -17,10 +17,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from redraft.devices import describe_machine, peak_memory
-from redraft.models.shapes import SHAPE_PREFIX, open_shape
+from redraft.checkpoint.shapes import SHAPE_PREFIX, open_shape
 from redraft.training.recipe import load_recipe
 from redraft.training.trainer import Trainer
+from redraft.utils.devices import describe_machine, peak_memory
 
 
 class ShapeTrainer(Trainer):
@@ -35,7 +35,7 @@ class ShapeTrainer(Trainer):
 
 def plain_step(trainer):
     """One example a forward, as DMax's own trainer runs."""
-    model, device, length = trainer.student.model, trainer.team.device, trainer.recipe.max_length
+    model, device, length = trainer.trainable.model, trainer.parallel.device, trainer.recipe.max_length
     positions = torch.arange(length, device=device)
     blocks = positions // model.config.block_size
     same, earlier = blocks[:, None] == blocks, blocks[:, None] > blocks
@@ -56,11 +56,11 @@ def plain_step(trainer):
         reply = positions >= example.prompt_length
         masked = reply & (torch.rand(length, device=device) < 0.75)
         noisy = clean.masked_fill(masked, model.config.mask_id)
-        with torch.no_grad(), trainer.student.autocast():
+        with torch.no_grad(), trainer.trainable.autocast():
             guesses = logits(noisy, clean).argmax(dim=-1)
         noisy = torch.where(masked, guesses, noisy) if index >= len(trainer.examples) else noisy
         targets = clean.masked_fill(~reply | (positions >= len(example.tokens) + 32), -100)
-        with trainer.student.autocast():
+        with trainer.trainable.autocast():
             F.cross_entropy(logits(noisy, clean), targets).backward()
     trainer.optimizer.clip()
     trainer.optimizer.step(trainer.step)
@@ -94,7 +94,7 @@ def main():
         Path(folder, "rows.json").write_text(json.dumps(rows))
         paths = {"model": args.model, "data": f"{folder}/rows.json", "output": f"{folder}/out"}
         trainer = ShapeTrainer(load_recipe(**paths, max_length=args.max_length))
-    device = trainer.team.device
+    device = trainer.parallel.device
     print(*describe_machine(device).values(), f"; replies of {replies.min()} to {replies.max()} tokens")
     ours = tokens_per_second(trainer, Trainer.train_step, args.steps)
     print(

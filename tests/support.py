@@ -13,16 +13,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from redraft import LLM, Options
+from redraft.checkpoint.checkpoint import open_checkpoint
+from redraft.checkpoint.model_loader import load_model
+from redraft.checkpoint.shard import Shard
+from redraft.checkpoint.weights import StoredWeights
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Prediction
+from redraft.decoding.grid import BlockGrid
 from redraft.decoding.trace import Snapshot
-from redraft.engine.kv import KVPool
-from redraft.engine.runner import Runner
-from redraft.grid import BlockGrid
-from redraft.models.checkpoint import open_checkpoint
-from redraft.models.loader import load_model
-from redraft.models.shard import Shard
-from redraft.models.weights import StoredWeights
+from redraft.runner.kv_cache import KVPool
+from redraft.runner.model_runner import ModelRunner
 
 GOLDEN = Path(__file__).parent / "golden"
 BENCHMARKS = Path(__file__).parents[2] / "shared" / "benchmarks"  # other people's data, so it may be absent
@@ -66,7 +66,7 @@ def load_shard(folder, rank, ranks, device="cpu"):
         torch.float32,
         shard=Shard(rank, ranks),
     )
-    return Runner(model.requires_grad_(False), KVPool(model.config, 64, device, torch.float32))
+    return ModelRunner(model.requires_grad_(False), KVPool(model.config, 64, device, torch.float32))
 
 
 @cache

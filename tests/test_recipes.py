@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from redraft.data.rows import Row
 from redraft.decoding import parse_decoder
 from redraft.evaluation.items import own
-from redraft.rows import Row
 from redraft.training.recipe import load_recipe
 
 RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*/*.toml"))

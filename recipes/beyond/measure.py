@@ -10,10 +10,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from redraft import LLM
+from redraft.data.rows import read_rows
 from redraft.evaluation.comparison import short_spec
 from redraft.evaluation.metrics import margin_of, total_of
 from redraft.evaluation.results import read_results
-from redraft.rows import read_rows
 
 SEEDS = (1, 2, 3)
 SPD = ["spd:threshold=0.9/0.7/0.5/0"]

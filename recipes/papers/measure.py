@@ -8,7 +8,7 @@ import numpy as np
 
 from redraft import LLM
 from redraft.evaluation.results import read_results
-from redraft.files import write_json
+from redraft.utils.files import write_json
 
 RUN = Path("runs/papers")
 RESULTS = RUN / "results"

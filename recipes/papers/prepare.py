@@ -3,7 +3,7 @@
 import runpy
 from pathlib import Path
 
-from redraft.models.checkpoint import ASSETS
+from redraft.checkpoint.checkpoint import ASSETS
 from redraft.training.output import copy_description
 
 TINY = runpy.run_path(str(Path(__file__).parents[1] / "tiny" / "prepare.py"))

@@ -12,7 +12,7 @@ from redraft.evaluation.comparison import curves, point
 from redraft.evaluation.metrics import margin_of
 from redraft.evaluation.report import page
 from redraft.evaluation.results import read_results
-from redraft.files import write_text
+from redraft.utils.files import write_text
 
 RESULTS = Path("runs/papers/results")
 # row -> (results, the decoder that it shows)

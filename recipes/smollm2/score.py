@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from redraft import LLM
+from redraft.data.rows import read_rows
 from redraft.evaluation import items
-from redraft.rows import read_rows
 
 QUESTIONS = 48
 STAGES = {

@@ -9,12 +9,12 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
+from redraft.checkpoint.model_loader import published_shapes
+from redraft.checkpoint.tokenizer import byte_level_splitter
+from redraft.checkpoint.weights import RandomWeights, read_all
 from redraft.evaluation.word_problems import problems
-from redraft.files import write_json, write_text
 from redraft.models.families import family_of
-from redraft.models.loader import published_shapes
-from redraft.models.tokenizer import byte_level_splitter
-from redraft.models.weights import RandomWeights, read_all
+from redraft.utils.files import write_json, write_text
 
 CONTROL = ["<|endoftext|>", "<|mask|>", "<|user|>", "<|assistant|>"]
 # The space makes a question's first name the same token as its later mentions.

@@ -12,20 +12,20 @@ import numpy as np
 import torch
 
 from redraft import DEFAULT_MODEL
+from redraft.checkpoint.checkpoint import Checkpoint, describe_checkpoint
+from redraft.checkpoint.shapes import SHAPE_PREFIX, open_shape
+from redraft.checkpoint.tokenizer import Messages
+from redraft.checkpoint.weights import Weights
 from redraft.decoding import Decoder, parse_decoder
-from redraft.devices import describe_machine
 from redraft.engine.draft import Draft, draft_of
 from redraft.engine.options import Options, parse_options
-from redraft.engine.packing import pack_text
 from redraft.engine.request import Request, Result, check_token_ids, measure
-from redraft.engine.setup import EngineSettings, build_engine
+from redraft.engine_setup import EngineSettings, build_engine
 from redraft.errors import require
-from redraft.models.checkpoint import Checkpoint, describe_checkpoint
 from redraft.models.config import Attention, Grid
-from redraft.models.shapes import SHAPE_PREFIX, open_shape
-from redraft.models.tokenizer import Messages
-from redraft.models.weights import Weights
-from redraft.settings import build
+from redraft.runner.packing import pack_text
+from redraft.utils.devices import describe_machine
+from redraft.utils.settings import build
 
 # Raw text, token ids, or a conversation for the chat template.
 Prompt = str | Sequence[int] | Messages

@@ -8,10 +8,10 @@ from contextlib import suppress
 import pytest
 
 from redraft import LLM
+from redraft.batch.journal import Journal
 from redraft.cli.live import printable
 from redraft.cli.progress import progress_bar
 from redraft.engine.engine import Engine
-from redraft.journal import Journal
 from support import GOLDEN, write_rows
 
 QUESTION = "Mia has 14 apples. She buys 9 more. Then she gives 5 to Tom. How many apples does she have now?"

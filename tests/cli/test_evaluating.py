@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from redraft import LLM
+from redraft.batch.journal import Journal
 from redraft.decoding import parse_decoder
 from redraft.evaluation import tune
 from redraft.evaluation.word_problems import problems
-from redraft.journal import Journal
 from support import GOLDEN, edited_copy, write_rows
 
 TINY = ["--model", "tiny"]

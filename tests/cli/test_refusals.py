@@ -72,7 +72,7 @@ def test_an_unreachable_hub(command, refused, monkeypatch, tmp_path):
 )
 def test_a_missing_extra(module, extra, arguments, refused, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    for importer in ("redraft.cluster", "redraft.server.app"):
+    for importer in ("redraft.batch.cluster", "redraft.server.app"):
         monkeypatch.delitem(sys.modules, importer, raising=False)
     assert f"pip install '.[{extra}]'" in refused(*arguments, "--model", "tiny")
 

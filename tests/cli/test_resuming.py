@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from redraft import version_1
+from redraft.batch import version_1
+from redraft.batch.journal import Journal
 from redraft.engine.request import Request
-from redraft.journal import Journal
 from support import edited_copy, write_rows
 
 ROWS, SAVED = 6, 4

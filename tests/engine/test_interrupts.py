@@ -7,8 +7,9 @@ from itertools import count
 import pytest
 import torch
 
-from redraft import Options, devices
+from redraft import Options
 from redraft.errors import EngineLost
+from redraft.utils import devices
 from support import golden_llm
 
 OPTIONS = {"max_tokens": 16, "ignore_eos": True, "decoder": "vanilla:steps=2"}

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redraft import LLM, RedraftError
+from redraft.checkpoint.checkpoint import open_checkpoint
 from redraft.engine.output import Output
-from redraft.models.checkpoint import open_checkpoint
 from support import DECODERS, FAMILIES, edited_copy, golden_llm, random_prompts
 
 BYTE_LEVEL = open_checkpoint("tiny").tokenizer

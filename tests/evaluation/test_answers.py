@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
+from redraft.data.rows import Row
 from redraft.evaluation import items
 from redraft.evaluation.answers import final_answer, same_answer, same_mathematics
-from redraft.rows import Row
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
+from redraft.data.rows import read_rows
 from redraft.evaluation import items
 from redraft.evaluation.runs import grade
-from redraft.evaluation.tasks import Exam
-from redraft.rows import read_rows
+from redraft.evaluation.tasks import EvalConfig
 from support import BENCHMARKS
 
 pytestmark = pytest.mark.skipif(not BENCHMARKS.exists(), reason="the benchmarks' data is not here")
@@ -19,8 +19,8 @@ SETS = {
 }
 
 
-def exam(task, **settings):
-    return Exam(task, str(BENCHMARKS / SETS[task][0]), run_code=True, **settings)
+def eval_config(task, **settings):
+    return EvalConfig(task, str(BENCHMARKS / SETS[task][0]), run_code=True, **settings)
 
 
 def verdicts(graded, texts):
@@ -29,11 +29,11 @@ def verdicts(graded, texts):
 
 @pytest.mark.parametrize("task", SETS)
 def test_every_reference_passes_and_wrong_and_empty_answers_fail(task):
-    _, graded = exam(task).questions()
+    _, graded = eval_config(task).questions()
     assert len(graded) == SETS[task][1]
     texts = [item.solution for item in graded]
     if task == "asdiv":  # with its units
-        texts = [f"The answer is {row.text('answer')}." for row in exam(task).rows()]
+        texts = [f"The answer is {row.text('answer')}." for row in eval_config(task).rows()]
     assert [
         item.answer for item, right in zip(graded, verdicts(graded, texts), strict=True) if not right
     ] == []
@@ -60,17 +60,17 @@ def test_the_published_humaneval_labels_are_reproduced():
 
 
 def test_each_papers_prompts():
-    [row], [item] = exam("gsm8k", limit=1).questions()
+    [row], [item] = eval_config("gsm8k", limit=1).questions()
     assert row.prompt() == f"Question: {item.question}\nLet's think step by step\nAnswer:"
-    [row], [first] = exam(
+    [row], [first] = eval_config(
         "gsm8k", limit=1, style="rdd", shots_data=str(BENCHMARKS / "gsm8k/train.jsonl")
     ).questions()
     assert row.prompt().count("Question: ") == 6 and "<<" not in row.prompt() and first == item
 
-    rows, graded = exam("mbpp", style="rdd").questions()
+    rows, graded = eval_config("mbpp", style="rdd").questions()
     assert (
         len(graded) == 427 - 3
         and rows[0].prompt().count("[DONE]") == 3
         and rows[0].prompt().endswith("[BEGIN]\n")
     )
-    assert exam("math500", style="rdd", limit=1).questions()[0][0].prompt().count("Problem:\n") == 5
+    assert eval_config("math500", style="rdd", limit=1).questions()[0][0].prompt().count("Problem:\n") == 5

@@ -3,8 +3,8 @@
 import pytest
 
 from redraft import RedraftError
+from redraft.data.rows import Row
 from redraft.evaluation.items import AnswerColumn
-from redraft.rows import Row
 
 REFUNDS = "Refunds are paid within 30 days of the return"
 

@@ -14,7 +14,7 @@ from redraft.evaluation import report
 from redraft.evaluation.metrics import summarise
 from redraft.evaluation.results import results_of
 from redraft.evaluation.runs import Evaluation
-from redraft.evaluation.tasks import Exam
+from redraft.evaluation.tasks import EvalConfig
 from support import write_rows
 
 SWEEP = "threshold:threshold=0.3/0.9"
@@ -23,15 +23,15 @@ HEBREW = "כמה תפוחים נשארו?"
 
 
 @cache
-def evaluated(exam, max_tokens=256, spec=SWEEP, quantize=None, cache=None):
-    questions, options = exam.questions(), Options(max_tokens=max_tokens, cache=cache)
-    runs = Evaluation(LLM("tiny", quantize=quantize), exam, questions, [spec], options, {}).run()
-    return results_of(exam, questions.items, runs, "tiny")
+def evaluated(eval_config, max_tokens=256, spec=SWEEP, quantize=None, cache=None):
+    questions, options = eval_config.questions(), Options(max_tokens=max_tokens, cache=cache)
+    runs = Evaluation(LLM("tiny", quantize=quantize), eval_config, questions, [spec], options, {}).run()
+    return results_of(eval_config, questions.items, runs, "tiny")
 
 
 @pytest.fixture
 def forty():
-    return copy.deepcopy(evaluated(Exam("words", limit=40)))
+    return copy.deepcopy(evaluated(EvalConfig("words", limit=40)))
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_the_keyboard_leads_from_the_cost_of_speed_to_the_answers_that_it_lost(p
 
 
 def test_cut_off_answers_are_counted_and_marked(page, show):
-    results = evaluated(Exam("words", limit=6), max_tokens=64)
+    results = evaluated(EvalConfig("words", limit=6), max_tokens=64)
     show(results)
     cut = [run["metrics"]["unfinished"] for run in results["runs"]]
     expect(page.get_by_text(f"{sum(cut)} answers were cut off by --max-tokens")).to_be_visible()
@@ -97,7 +97,7 @@ def test_cut_off_answers_are_counted_and_marked(page, show):
 
 def test_runs_that_differ_in_quantisation_or_cache_are_told_apart(page, show):
     variants = [{}, {"quantize": "int8"}, {"cache": "none"}]
-    each = [evaluated(Exam("words", limit=1), 8, "spd", **variant) for variant in variants]
+    each = [evaluated(EvalConfig("words", limit=1), 8, "spd", **variant) for variant in variants]
     show(each[0] | {"runs": [results["runs"][0] for results in each]})
     names = [name.partition(",")[0] for name in page.locator("#metrics th bdi").all_text_contents()]
     assert names == ["tiny", "tiny quantize=int8", "tiny cache=none"]
@@ -125,7 +125,7 @@ def test_questions_appear_as_they_were_written(page, show, tmp_path):
     ]
     rows = [{"question": each} for each in (CODE, HEBREW, MARKUP)] + [{"messages": chat}]
     write_rows(tmp_path / "rows.jsonl", [row | {"answer": "1"} for row in rows])
-    show(evaluated(Exam("own", str(tmp_path / "rows.jsonl")), 4))
+    show(evaluated(EvalConfig("own", str(tmp_path / "rows.jsonl")), 4))
     assert page.locator(".question").all_inner_texts() == [CODE, HEBREW, MARKUP, "Be brief.", "Hi"]
     assert page.locator(".role").all_text_contents() == ["system", "user"]
     assert page.title() == "Redraft: rows.jsonl"

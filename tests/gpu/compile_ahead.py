@@ -15,13 +15,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from redraft.engine.buckets import Bucket, StepBuffers
-from redraft.engine.fused import FusedRunner
-from redraft.engine.kv import KVPool
+from redraft.checkpoint.model_loader import build_empty
+from redraft.checkpoint.shapes import DREAM_7B, LLADA2_MINI, LLADA_8B
 from redraft.models.layers import Embedding, ExpertLinear, Linear
-from redraft.models.loader import build_empty
-from redraft.models.quantized import QuantizedLinear, mode_at
-from redraft.models.shapes import DREAM_7B, LLADA2_MINI, LLADA_8B
+from redraft.quantization.linear import QuantizedLinear, mode_at
+from redraft.runner.buckets import Bucket, StepBuffers
+from redraft.runner.kv_cache import KVPool
+from redraft.runner.triton_runner import TritonRunner
 
 META = torch.device("meta")
 BUCKETS = [Bucket(32, 32, 2), Bucket(128, 32, 8), Bucket(1024, 1024, 64)]
@@ -53,7 +53,7 @@ def step_through(config, mode):
             module.bfloat16()
         if mode and isinstance(module, Linear | ExpertLinear):
             model.set_submodule(path, QuantizedLinear(module, mode_at(path, mode), torch.bfloat16))
-    runner = FusedRunner(model, KVPool(model.config, 4096, META, torch.bfloat16))
+    runner = TritonRunner(model, KVPool(model.config, 4096, META, torch.bfloat16))
     for bucket in BUCKETS:
         runner.forward(StepBuffers(bucket, META, 0, torch.bfloat16))
 

@@ -7,11 +7,11 @@ import torch
 
 from gpu.kernel_checks import DEVICE, MODES
 from redraft import LLM
-from redraft.engine.fused import FusedRunner
-from redraft.engine.packing import pack_text
-from redraft.engine.runner import Runner
-from redraft.engine.warmup import fastest_runner
 from redraft.kernels.sampling import reduce_logits
+from redraft.runner.model_runner import ModelRunner
+from redraft.runner.packing import pack_text
+from redraft.runner.triton_runner import TritonRunner
+from redraft.runner.warmup import fastest_runner
 from support import FAMILIES, GOLDEN, load_shard, mixed_jobs, run
 from traces import TRACES, check_trace
 
@@ -25,19 +25,19 @@ def unpacked_llm(family, **settings):
 @cache
 def fused_llm(family, **settings):
     llm = unpacked_llm(family, **settings)
-    llm.engine.runner = FusedRunner(llm.engine.runner.model, llm.engine.runner.pool)
+    llm.engine.runner = TritonRunner(llm.engine.runner.model, llm.engine.runner.pool)
     return llm
 
 
 def passes_its_trial(family, dtype, quantize):
     plain = unpacked_llm(family, dtype=dtype, quantize=quantize).engine.runner
-    assert isinstance(fastest_runner(plain), FusedRunner)
+    assert isinstance(fastest_runner(plain), TritonRunner)
 
 
 def shard_equals_the_plain_one(rank):
     """Doubling stands in for the sum over ranks, which both paths must take at the same places."""
     fused = fastest_runner(plain := load_shard(GOLDEN / "llada2_moe", rank, 2, DEVICE))
-    assert isinstance(fused, FusedRunner)
+    assert isinstance(fused, TritonRunner)
     fused.sum_shards_with(lambda part: 2 * part)
     step = pack_text(range(11), plain.model.config)
     fused.run(step)
@@ -55,7 +55,7 @@ def well_conditioned(llm, jobs):
     def shaken(logits, *settings):
         return reduce_logits(logits + 3e-5 * torch.randn_like(logits), *settings)
 
-    with patch("redraft.engine.runner.reduce_logits", shaken):
+    with patch("redraft.runner.model_runner.reduce_logits", shaken):
         repeats = [run(llm, jobs) for _ in range(3)]
     return [
         job for job, *results in zip(jobs, expected, *repeats, strict=True) if results.count(results[0]) == 4
@@ -69,10 +69,10 @@ def mixed_batch(family, count):
     assert len(jobs) >= 0.75 * count
     model, pool = llm.engine.runner.model, llm.engine.runner.pool
     expected = run(llm, jobs)
-    assert type(llm.engine.runner) is Runner
+    assert type(llm.engine.runner) is ModelRunner
     for graphs in {False, ON_GPU}:
         pool.memory.fill_(torch.nan)
-        llm.engine.runner = FusedRunner(model, pool, graphs)
+        llm.engine.runner = TritonRunner(model, pool, graphs)
         assert run(llm, jobs) == expected
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from redraft.checkpoint.shapes import LLADA_8B
 from redraft.decoding.spans import Span, with_tree
 from redraft.decoding.tree import MOST_NODES, DraftTree
-from redraft.engine.kv import KVPool
-from redraft.engine.packing import tiles_of
 from redraft.kernels import reference, sampling
 from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing
 from redraft.kernels.quantization import quantize
-from redraft.models.shapes import LLADA_8B
+from redraft.runner.kv_cache import KVPool
+from redraft.runner.packing import tiles_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter cannot multiply bfloat16, so there float16 takes the 16-bit tile sizes through their paces.
@@ -163,7 +163,7 @@ def reduce_logits(vocab):
     settings = sampling.Sampling(*torch.tensor([list(column) for column in columns], device=DEVICE))
     out = logits.new_zeros(6, 10)
     reduce.reduce_logits(logits, settings, 7, out[:, 2:])
-    expected = sampling.reduce_logits(logits, settings, 7, spread=True)
+    expected = sampling.reduce_logits(logits, settings, 7, with_entropy=True)
     torch.testing.assert_close(out[:4, 2:], expected[:4], atol=0, rtol=1e-5)
     torch.testing.assert_close(out[4:, 2:], expected[4:], atol=1e-5, rtol=1e-5)
 

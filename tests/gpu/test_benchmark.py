@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from redraft import LLM
-from redraft.benchmark import experts_touched
-from redraft.models.shapes import LLADA2_MINI, SHAPES
+from redraft.bench.workload import experts_touched
+from redraft.checkpoint.shapes import LLADA2_MINI, SHAPES
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 pytest.importorskip("triton")
 
 from gpu import engine_checks, kernel_checks, training_checks
-from redraft.engine.warmup import fastest_runner
 from redraft.kernels.gpu import attention, reduce
+from redraft.runner.warmup import fastest_runner
 
 CHECKS = kernel_checks.CHECKS | engine_checks.CHECKS | training_checks.CHECKS
 # The interpreter computes masked lanes and padding too, whose values are never used.

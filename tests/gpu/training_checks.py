@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from gpu.kernel_checks import DEVICE, assert_near, randn
-from redraft.grid import BlockGrid
+from redraft.checkpoint.shapes import LLADA2_MINI
+from redraft.decoding.grid import BlockGrid
 from redraft.models.layers import ExpertLinear
-from redraft.models.shapes import LLADA2_MINI
 from redraft.training.attention import attention_for
 from redraft.training.batch import Noised, collate
 
@@ -31,9 +31,9 @@ def sparse_attention():
         Noised(*[np.ones(length, int)] * 4, 0, BlockGrid(32, 0), BlockGrid(window, 0))
         for length, window in ((448, 32), (320, 96))
     ]
-    sight = collate(examples, config, DEVICE).sight
-    inputs = (randn(sight[0].numel(), heads, 128, dtype=torch.bfloat16) for heads in (4, 2, 2))
-    assert_same_on_both(lambda q, k, v: attention_for(sight.to(q.device), config)(q, k, v), *inputs)
+    key_ranges = collate(examples, config, DEVICE).key_ranges
+    inputs = (randn(key_ranges[0].numel(), heads, 128, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    assert_same_on_both(lambda q, k, v: attention_for(key_ranges.to(q.device), config)(q, k, v), *inputs)
 
 
 def grouped_experts():

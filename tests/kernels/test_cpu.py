@@ -8,16 +8,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from redraft.checkpoint.shapes import LLADA_8B
 from redraft.decoding.spans import Span, with_tree
 from redraft.decoding.tree import ROOT, DraftTree
-from redraft.engine.cpu import CpuOps, PanelKVPool
-from redraft.engine.kv import KVPool
 from redraft.kernels import quantization, reference
 from redraft.kernels.cpu import simd
 from redraft.kernels.cpu.packing import PackedMatrix
 from redraft.models.ops import PLAIN
-from redraft.models.shapes import LLADA_8B
 from redraft.models.transformer import SelfAttention, rope_frequencies, rotation_at
+from redraft.runner.cpu_runner import CpuOps, PanelKVPool
+from redraft.runner.kv_cache import KVPool
 
 pytestmark = pytest.mark.skipif(not simd.SUPPORTED, reason="the kernels need x86 with AVX2")
 CPU = torch.device("cpu")

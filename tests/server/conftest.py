@@ -11,8 +11,8 @@ import pytest
 
 from browser import browser, page  # noqa: F401 (fixtures)
 from redraft import LLM
+from redraft.checkpoint.checkpoint import ASSETS
 from redraft.errors import EngineLost
-from redraft.models.checkpoint import ASSETS
 from redraft.server.app import Service
 from support import GOLDEN, wait_until
 

@@ -24,7 +24,7 @@ from pages import (
 from redraft import LLM
 from redraft.cli import main
 from redraft.decoding import DECODERS
-from redraft.playground import Recording
+from redraft.server.playground import Recording
 
 
 @pytest.fixture

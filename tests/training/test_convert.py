@@ -3,9 +3,9 @@ import torch
 import transformers
 
 from redraft import LLM, RedraftError
-from redraft.files import locked
 from redraft.training.convert import convert
 from redraft.training.trainer import Trainer
+from redraft.utils.files import locked
 from support import GOLDEN
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

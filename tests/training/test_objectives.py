@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_mask
 
-from redraft.models.checkpoint import open_checkpoint
-from redraft.models.loader import load_model
-from redraft.models.weights import StoredWeights
+from redraft.checkpoint.checkpoint import open_checkpoint
+from redraft.checkpoint.model_loader import load_model
+from redraft.checkpoint.weights import StoredWeights
 from redraft.training import loss, rollout
 from redraft.training.attention import block_mask
 from redraft.training.batch import collate
@@ -93,14 +93,14 @@ def test_the_two_copy_mask_shows_no_noisy_position_its_own_answer():
 def test_the_sparse_mask_skips_most_tiles_and_equals_the_dense_one():
     source, _ = trainable("sdar")
     examples = [noised(source, 100, length, windows=[1, 4]) for length in (1000, 700)]
-    sight = collate(examples, source.config, CPU).sight
-    sight = F.pad(sight, (0, -sight.shape[-1] % 128), mode="replicate")
-    length = sight.shape[-1]
-    below, first, stop = sight[:, :, None, :, None]
+    key_ranges = collate(examples, source.config, CPU).key_ranges
+    key_ranges = F.pad(key_ranges, (0, -key_ranges.shape[-1] % 128), mode="replicate")
+    length = key_ranges.shape[-1]
+    below, first, stop = key_ranges[:, :, None, :, None]
     visible = (torch.arange(length) < below) | (
         (first <= torch.arange(length)) & (torch.arange(length) < stop)
     )
-    mask = block_mask(sight, visible)
+    mask = block_mask(key_ranges, visible)
     assert mask.sparsity() > 60
     tiles = mask.to_dense().bool().repeat_interleave(128, 2).repeat_interleave(128, 3)
     assert torch.equal(tiles & create_mask(mask.mask_mod, 2, 1, length, length, "cpu"), visible)

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from redraft import LLM
+from redraft.training.parallel_context import ParallelContext
 from redraft.training.recipe import load_recipe
-from redraft.training.team import Team
 from redraft.training.trainer import Trainer
 from support import ENVIRONMENT, TORCHRUN, wait_until
 
@@ -59,17 +59,17 @@ def test_sharded_mixed_precision_follows_one_process(settings, tmp_path):
 def test_shards_are_gathered_in_bfloat16_except_for_norms_and_routers(recipe):
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
-        team = Team("cpu")
-        team.size, team.mesh = 2, init_device_mesh("cpu", (2,))
-        trainer = Trainer(recipe("llada2_moe", precision="bfloat16"), team)
-        layer = trainer.student.model.layers[1]
+        parallel = ParallelContext("cpu")
+        parallel.size, parallel.mesh = 2, init_device_mesh("cpu", (2,))
+        trainer = Trainer(recipe("llada2_moe", precision="bfloat16"), parallel)
+        layer = trainer.trainable.model.layers[1]
         modules = (layer.attention.qkv, layer.mlp_norm, layer.mlp.router)
         in_use = {}
         for module in modules:
             module.register_forward_pre_hook(lambda module, _: in_use.update({module: module.weight.dtype}))
         trainer.closing_report()
         assert [in_use[module] for module in modules] == [torch.bfloat16, torch.float32, torch.float32]
-        assert {each.dtype for each in trainer.student.trained().values()} == {torch.float32}
+        assert {each.dtype for each in trainer.trainable.trained().values()} == {torch.float32}
     finally:
         dist.destroy_process_group()
 

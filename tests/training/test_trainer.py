@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from redraft import LLM, SPD, RedraftError
-from redraft.models.shapes import LLADA2_MINI
+from redraft.checkpoint.shapes import LLADA2_MINI
 from redraft.training.memory import Budget, Plan
 from redraft.training.trainer import Trainer
 from redraft.training.validation import accuracy
@@ -82,7 +82,7 @@ def test_neither_accumulation_nor_recomputation_changes_the_gradient(family, obj
         trainer = Trainer(recipe(family, objective=objective, batch_size=4, lora_rank=0, clip=0, **given))
         monkeypatch.setattr(trainer.optimizer, "step", lambda step: None)
         loss, _ = trainer.train_step()
-        return loss, {name: each.grad for name, each in trainer.student.trained().items()}
+        return loss, {name: each.grad for name, each in trainer.trainable.trained().items()}
 
     split = gradient(micro_batch_size=2, gradient_checkpointing=True)
     torch.testing.assert_close(split, gradient(), atol=2e-3, rtol=1e-3)
@@ -91,7 +91,7 @@ def test_neither_accumulation_nor_recomputation_changes_the_gradient(family, obj
 def test_merged_adapters_give_the_trained_models_logits(recipe, tmp_path):
     trainer = Trainer(recipe("llada2_moe", lora_rank=4))
     list(trainer.run())
-    example = next(trainer.lessons.micro_batches(trainer.examples, np.array([0]), 0, ()))
+    example = next(trainer.micro_batcher.micro_batches(trainer.examples, np.array([0]), 0, ()))
     merged = Trainer(recipe(output="next", model=str(tmp_path / "out")))
     with torch.no_grad():
         torch.testing.assert_close(merged._loss(example), trainer._loss(example))
@@ -102,7 +102,7 @@ def test_merged_adapters_give_the_trained_models_logits(recipe, tmp_path):
 
 def test_a_rate_of_two_millionths_moves_weights_that_are_stored_in_16_bits(recipe):
     trainer = Trainer(recipe(model="tiny-base", learning_rate=2e-6, precision="bfloat16", warmup=0))
-    weight = trainer.student.model.layers[0].mlp.down.weight
+    weight = trainer.trainable.model.layers[0].mlp.down.weight
     before = weight.detach().clone()
     trainer.train_step()
     assert (weight != before).float().mean() > 0.99
@@ -149,7 +149,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_state(recipe
     trainer = Trainer(recipe(save_every=1))
     run = trainer.run()
     next(run)
-    trainer.student.model.norm.weight.data[0] = torch.nan
+    trainer.trainable.model.norm.weight.data[0] = torch.nan
     with pytest.raises(RedraftError, match="not finite at step 2"):
         next(run)
     assert LLM(tmp_path / "out").logits([1, 2]).isfinite().all()

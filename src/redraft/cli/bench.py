@@ -24,9 +24,9 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time the engine on random prompts, with a fixed number of steps."""
-    from redraft.benchmark import Workload, experts_touched, time_workload
+    from redraft.bench.workload import Workload, experts_touched, time_workload
+    from redraft.checkpoint.shapes import SHAPE_PREFIX
     from redraft.decoding import parse_decoder
-    from redraft.models.shapes import SHAPE_PREFIX
 
     require(not (source.model and shape), "give --model or --shape, not both")
     workload, parsed = (

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from redraft.batch.journal import Journal
 from redraft.cli.flags import (
     ROW_FORMATS,
     ClusterFlags,
@@ -13,10 +14,9 @@ from redraft.cli.flags import (
     Overwrite,
     PromptColumn,
 )
+from redraft.data.rows import Columns, Row, read_conversations
 from redraft.errors import RedraftError
-from redraft.files import claim_output
-from redraft.journal import Journal
-from redraft.rows import Columns, Row, read_conversations
+from redraft.utils.files import claim_output
 
 
 def distill(
@@ -30,16 +30,18 @@ def distill(
     max_tokens: MaxTokens = None,
 ) -> None:
     """Turn a model's own careful answers into training data."""
+    from redraft.batch.job import BatchJob
     from redraft.cli.progress import run_job
     from redraft.engine.options import parse_options
-    from redraft.jobs import Job
     from redraft.training.distill import distilled_row
 
     options = parse_options({"decoder": decoder, "max_tokens": max_tokens})
     with claim_output(output, overwrite):
         rows = read_conversations(prompts, Columns(prompt_column))
         llm = cluster.load(source)
-        job = Job(llm, rows, Row.question if llm.checkpoint.tokenizer.template else Row.plain_prompt, options)
+        job = BatchJob(
+            llm, rows, Row.question if llm.checkpoint.tokenizer.template else Row.plain_prompt, options
+        )
         journal = Journal(
             output,
             job.identity() | {"command": "distill"},

@@ -19,8 +19,8 @@ from redraft.cli.flags import (
     SamplingFlags,
 )
 from redraft.errors import needs_extra, require
-from redraft.files import claim_output, replacing, write_json
-from redraft.identity import settings_identity
+from redraft.utils.files import claim_output, replacing, write_json
+from redraft.utils.identity import settings_identity
 
 TASK_NAMES = "gsm8k, math, math500, minerva-algebra, asdiv, humaneval, mbpp, words or own"
 GraderName = Annotated[
@@ -77,34 +77,36 @@ def evaluate(
     from redraft.evaluation.report import page
     from redraft.evaluation.results import comparable_runs, results_of
     from redraft.evaluation.runs import Evaluation, sweep
-    from redraft.evaluation.tasks import Exam
+    from redraft.evaluation.tasks import EvalConfig
 
     # All that can be refused is, before the model loads.
-    exam = Exam(**asdict(replace(asking, task=asking.task or ("own" if asking.data else "words"))))
+    eval_config = EvalConfig(
+        **asdict(replace(asking, task=asking.task or ("own" if asking.data else "words")))
+    )
     options, specs = parse_options(asdict(sampling)), decoder or []
     for spec in specs:
         sweep(spec)
     same_file = output and report and output.resolve() == report.resolve()
     require(not same_file, "--output and --report name the same file")
     with claim_output(output, overwrite), claim_output(report, overwrite):
-        questions = exam.questions()
+        questions = eval_config.questions()
         if any(item.grader.name == "math" for item in questions.items):
             with needs_extra("eval"):
                 import_module("math_verify")
         questions.items[0].verdict("")  # a grader of the user's that fails does so now
         earlier = [run for path in compare or [] for run in comparable_runs(path, questions.items)]
 
-        source = or_tiny(source) if exam.task == "words" else source
+        source = or_tiny(source) if eval_config.task == "words" else source
         engine = settings_identity(source, RESOLVED_FLAGS) | settings_identity(cluster)
         engine["max_batch"] = source.max_batch
-        evaluation = Evaluation(cluster.load(source), exam, questions, specs, options, engine)
+        evaluation = Evaluation(cluster.load(source), eval_config, questions, specs, options, engine)
         journal = evaluation.journal(output, overwrite) if output else None
         with progress_bar() as bar:
             task = bar.add_task("", total=evaluation.size, completed=len(journal.rows) if journal else 0)
             runs = evaluation.run(
                 journal, lambda decoder: bar.update(task, advance=1, description=decoder.name)
             )
-        results = results_of(exam, questions.items, runs, source.model)
+        results = results_of(eval_config, questions.items, runs, source.model)
         shown = results | {"runs": earlier + results["runs"]}
         # Neither takes its place until both are whole, or the first would stand in a rerun's way.
         with ExitStack() as drafts:

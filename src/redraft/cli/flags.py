@@ -12,7 +12,7 @@ from redraft import DEFAULT_MODEL
 from redraft.errors import require
 
 if TYPE_CHECKING:
-    from redraft.cluster import Cluster
+    from redraft.batch.cluster import Cluster
     from redraft.llm import LLM
 
 ROW_FORMATS = (
@@ -80,7 +80,7 @@ class ClusterFlags:
         require(self.ray or self.workers is None, "--workers needs --ray")
         if not self.ray:
             return source.load()
-        from redraft.cluster import Cluster
+        from redraft.batch.cluster import Cluster
 
         return Cluster(self.workers, **source.given())
 

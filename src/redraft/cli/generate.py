@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from redraft.batch.journal import Journal
 from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite, PromptColumn, Raw
+from redraft.data.rows import Columns, Row, read_conversations
 from redraft.errors import require
-from redraft.files import claim_output, decode_text, write_json, write_text
-from redraft.journal import Journal
-from redraft.rows import Columns, Row, read_conversations
+from redraft.utils.files import claim_output, decode_text, write_json, write_text
 
 if TYPE_CHECKING:
+    from redraft.batch.job import BatchJob
     from redraft.engine.request import Result
-    from redraft.jobs import Job
     from redraft.llm import LLM
 
 TRACE_VERSION = 1
@@ -50,11 +50,11 @@ def generate(
             rows = [Row({"prompt": _read_prompt(prompt)}, "the prompt")]
         llm, prompt_of = source.load(), Row.raw_prompt if raw else Row.question
         if input or output:
-            from redraft.jobs import Job
+            from redraft.batch.job import BatchJob
 
             if raw and not llm.tokenizer.template:
                 prompt_of = Row.plain_prompt
-            _answer_rows(Job(llm, rows, prompt_of, options), output, overwrite, as_json)
+            _answer_rows(BatchJob(llm, rows, prompt_of, options), output, overwrite, as_json)
         else:
             _answer_one(llm, prompt_of(rows[0]), given, as_json, trace, overwrite)
 
@@ -63,7 +63,7 @@ def _answer_one(
     llm: "LLM", prompt: Any, given: dict[str, Any], as_json: bool, trace: Path | None, overwrite: bool
 ) -> None:
     from redraft.decoding import parse_decoder
-    from redraft.playground import Recording
+    from redraft.server.playground import Recording
 
     recording = Recording()
     if sys.stdout.isatty() and not as_json:
@@ -89,7 +89,7 @@ def _read_prompt(prompt: str | None) -> str:
     return prompt
 
 
-def _answer_rows(job: "Job", output: Path | None, overwrite: bool, as_json: bool) -> None:
+def _answer_rows(job: "BatchJob", output: Path | None, overwrite: bool, as_json: bool) -> None:
     answer_key = _answer_key(job.rows)
 
     def answered(index: int, result: "Result") -> dict[str, Any]:
@@ -127,7 +127,7 @@ def _answer_key(rows: Sequence[Row]) -> str:
     return key
 
 
-def _write_rows(job: "Job", answered: Answered, journal: Journal) -> set[int]:
+def _write_rows(job: "BatchJob", answered: Answered, journal: Journal) -> set[int]:
     """Returns the rows whose answers were cut off, in this run or in one that it resumes."""
     from redraft.cli.progress import run_job
 
@@ -141,7 +141,7 @@ def _write_rows(job: "Job", answered: Answered, journal: Journal) -> set[int]:
     return journal.flagged
 
 
-def _print_rows(job: "Job", answered: Answered) -> set[int]:
+def _print_rows(job: "BatchJob", answered: Answered) -> set[int]:
     """In the input's order. Returns the rows whose answers were cut off."""
     from redraft.cli.progress import run_job
 

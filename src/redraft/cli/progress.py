@@ -9,8 +9,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from redraft.batch.job import BatchJob
 from redraft.engine.request import Result
-from redraft.jobs import Job
 
 FIRST_LINE_SECONDS = 10  # a short job prints none
 SECONDS_BETWEEN_LINES = 30
@@ -59,7 +59,7 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], words: i
         print("  ".join(cells).rstrip())
 
 
-def run_job(job: Job, done: Collection[int], deliver: Callable[[int, Result], None]) -> None:
+def run_job(job: BatchJob, done: Collection[int], deliver: Callable[[int, Result], None]) -> None:
     tokens, start = 0, time.perf_counter()
     with progress_bar() as bar:
         task = bar.add_task("", total=len(job.rows), completed=len(done))

@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from redraft.cli.flags import ROW_FORMATS, Device, PromptColumn, ResponseColumn
-from redraft.settings import build
 from redraft.training.drafter.recipe import DrafterRecipe
 from redraft.training.recipe import load_recipe, read_settings
+from redraft.utils.settings import build
 
 
 @dataclass(frozen=True)

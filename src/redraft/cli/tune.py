@@ -33,11 +33,11 @@ def tune(
     from redraft.engine.options import parse_options
     from redraft.evaluation.comparison import short_spec
     from redraft.evaluation.results import describe_graders, graders_of
-    from redraft.evaluation.tasks import Exam
+    from redraft.evaluation.tasks import EvalConfig
     from redraft.evaluation.tune import CAREFUL, halves, tune
 
     options = parse_options(asdict(sampling) | {"seed": sampling.seed or 0})
-    exam = Exam(
+    eval_config = EvalConfig(
         "own",
         data,
         limit=limit,
@@ -46,10 +46,12 @@ def tune(
         run_code=run_code,
         grader=grader,
     )
-    every_row = exam.rows()
+    every_row = eval_config.rows()
     rows = every_row[:limit]
     halves(rows, max_loss)  # refuses too few before the model loads
-    items = exam.questions(every_row).items if grader or any(row.is_answered() for row in rows) else None
+    items = (
+        eval_config.questions(every_row).items if grader or any(row.is_answered() for row in rows) else None
+    )
     if items:
         print(describe_graders(graders_of(items)), file=sys.stderr)
     print(

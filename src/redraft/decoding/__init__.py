@@ -13,7 +13,7 @@ from redraft.decoding.saber import Saber
 from redraft.decoding.spd import SPD
 from redraft.decoding.speculative import Speculative
 from redraft.errors import require
-from redraft.settings import build, require_known
+from redraft.utils.settings import build, require_known
 
 DECODERS: dict[str, type[Decoder]] = {
     cls.name: cls

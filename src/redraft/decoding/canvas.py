@@ -4,7 +4,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from redraft.grid import BlockGrid
+from redraft.decoding.grid import BlockGrid
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from redraft.decoding.canvas import Canvas, Floats, Ints
 from redraft.decoding.decoder import Decoder, Prediction, Read, Steps, or_most_confident, ranks
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Entropy(CommitRule):
     """dParallel: every mask whose prediction has at most `threshold` nats of entropy."""
 
     name = "entropy"
-    reads_spread = True
+    needs_entropy = True
     threshold: float = 0.5
 
     def __post_init__(self) -> None:

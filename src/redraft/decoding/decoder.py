@@ -31,7 +31,7 @@ class Prediction(NamedTuple):
     confidence: Floats
     top_tokens: Ints
     top_confidence: Floats
-    # Only a decoder that `reads_spread` can count on these.
+    # Only a decoder that `needs_entropy` can count on these.
     entropy: Floats = UNREAD
     margin: Floats = UNREAD  # the top probability less the second
 
@@ -45,7 +45,7 @@ class Decoder:
     name: ClassVar[str]
     revises: ClassVar[bool] = False  # whether a committed token can change again
     causal: ClassVar[bool] = False  # whether it is for autoregressive models alone
-    reads_spread: ClassVar[bool] = False
+    needs_entropy: ClassVar[bool] = False
     # Published as one block with no cache, which on a bidirectional model are then its defaults.
     whole_answer: ClassVar[bool] = False
 

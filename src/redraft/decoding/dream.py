@@ -6,7 +6,7 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Decoder, Read, Steps, ranks
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Dream(Decoder):
 
     name = "dream"
     whole_answer = True
-    reads_spread = True
+    needs_entropy = True
     steps: int | None = None
     order: Literal["entropy", "confidence", "margin", "origin"] = "entropy"
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Decoder, Read, Steps, or_most_confident
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Decoder, Read, Steps, ranks
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from redraft.decoding.copying import copy_from_context
 from redraft.decoding.decoder import Decoder, Read, Steps
 from redraft.decoding.proposal import Guess, Proposal, likeliest_tree, revised_guess
 from redraft.decoding.tree import MOST_NODES, ROOT, DraftTree
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Requests, their scheduling and their KV pages. Nothing here touches a tensor."""

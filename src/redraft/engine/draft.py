@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.decoding.trace import Step
 from redraft.engine.output import Output
 from redraft.engine.request import Request, Result
-from redraft.models.tokenizer import Tokenizer
 
 MASK_MARK = "░"
 UNMATCHABLE = "\ud800"  # stands for a mask in a search, since no valid text holds it

@@ -8,14 +8,14 @@ import torch
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.proposal import Proposal
 from redraft.decoding.spans import Span
+from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.draft_budget import DraftBudget
-from redraft.engine.drafting import DraftRunner
 from redraft.engine.interrupts import interrupts_deferred
-from redraft.engine.parallel import ParallelRunner
 from redraft.engine.request import Request
-from redraft.engine.runner import Runner
 from redraft.engine.scheduler import Scheduler
 from redraft.errors import EngineLost, KVLost
+from redraft.runner.draft_runner import DraftRunner
+from redraft.runner.model_runner import ModelRunner
 
 Batch = list[tuple[Request, Span]]
 
@@ -25,7 +25,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner | ParallelRunner,
+        runner: ModelRunner | TensorParallelRunner,
         scheduler: Scheduler,
         dtype: torch.dtype,
         drafter: DraftRunner | None,

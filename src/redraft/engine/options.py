@@ -4,7 +4,7 @@ from typing import Any
 from redraft.decoding import Decoder, parse_decoder
 from redraft.decoding.spans import Cache
 from redraft.errors import require
-from redraft.settings import build, check_range, check_types
+from redraft.utils.settings import build, check_range, check_types
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
-from redraft.models.tokenizer import Tokenizer
+from redraft.checkpoint.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 

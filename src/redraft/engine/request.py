@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redraft.checkpoint.checkpoint import Checkpoint
 from redraft.decoding import Decoder, parse_decoder
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.decoder import Prediction, Read
+from redraft.decoding.grid import BlockGrid
 from redraft.decoding.proposal import Guess, Proposal
 from redraft.decoding.spans import Span, bidirectional_span, block_causal_span
 from redraft.decoding.trace import Snapshot, Step
@@ -20,8 +22,6 @@ from redraft.engine.options import Options
 from redraft.engine.output import FinishReason, Output
 from redraft.engine.pages import slots_at
 from redraft.errors import require
-from redraft.grid import BlockGrid
-from redraft.models.checkpoint import Checkpoint
 from redraft.models.config import ModelConfig
 
 # A bidirectional model's canvas costs memory and changes the answer, so its default is short.

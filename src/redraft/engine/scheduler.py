@@ -9,7 +9,7 @@ import numpy as np
 from redraft.decoding.canvas import Ints
 from redraft.decoding.spans import Span
 from redraft.engine.pages import PageAllocator, pages_for, slots_at
-from redraft.engine.prefixes import Prefix, PrefixCache
+from redraft.engine.prefix_cache import Prefix, PrefixCache
 from redraft.engine.request import Request
 from redraft.errors import require
 from redraft.kernels import PAGE

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from redraft.errors import RedraftError, require
 from redraft.evaluation import answers, graders, phrases
 from redraft.evaluation.graders import Grader
-from redraft.settings import require_known
+from redraft.utils.settings import require_known
 
 NAMES = ("number", "math", "choice", "label", "exact", "contains", "overlap", "code")
 # A column that holds part of one of these has the rest as possible answers too.

@@ -9,7 +9,7 @@ from redraft.decoding import parse_decoder
 from redraft.evaluation.metrics import aup
 from redraft.evaluation.results import Results
 from redraft.evaluation.runs import Run
-from redraft.identity import DIGEST_PREFIX, as_stored
+from redraft.utils.identity import DIGEST_PREFIX, as_stored
 
 
 class Curve(NamedTuple):

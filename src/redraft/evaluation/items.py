@@ -7,12 +7,12 @@ from string import ascii_uppercase
 from threading import Event
 from typing import Any
 
+from redraft.data.rows import Row
 from redraft.errors import require
 from redraft.evaluation.answer_column import choose_grader
 from redraft.evaluation.answers import last_box
 from redraft.evaluation.graders import Code, Grader, Math, Number, Verdict
 from redraft.evaluation.programs import Tests
-from redraft.rows import Row
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from redraft.errors import RedraftError, require
 from redraft.evaluation.items import Item
 from redraft.evaluation.metrics import COUNTING, summarise
 from redraft.evaluation.runs import Run, grade
-from redraft.evaluation.tasks import Exam
-from redraft.files import read_json
+from redraft.evaluation.tasks import EvalConfig
+from redraft.utils.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +21,21 @@ RESULTS_VERSION = 2
 Results = dict[str, Any]
 
 
-def results_of(exam: Exam, items: Sequence[Item], runs: Sequence[Run], model: str | None) -> Results:
+def results_of(
+    eval_config: EvalConfig, items: Sequence[Item], runs: Sequence[Run], model: str | None
+) -> Results:
     """`model` is as the user named it. Of any path, only as much is kept as tells two of them apart."""
     files = {
         key: Path(path).name
         for key in ("data", "shots_data")
-        if (path := getattr(exam, key)) and Path(path).exists()
+        if (path := getattr(eval_config, key)) and Path(path).exists()
     }
     graders = graders_of(items)
     return {
         "format_version": RESULTS_VERSION,
-        "exam": asdict(exam) | files | {"shots": exam.wording.shots, "grader": ", ".join(graders)},
+        "exam": asdict(eval_config)
+        | files
+        | {"shots": eval_config.wording.shots, "grader": ", ".join(graders)},
         "graders": graders,
         "counting": COUNTING,
         "questions_digest": _questions_digest(items),
@@ -61,7 +65,7 @@ def read_results(path: Path) -> Results:
         results["format_version"] in (1, RESULTS_VERSION), f"{path} was written by a later Redraft; upgrade"
     )
     try:
-        asked = {key: results["exam"][key] for key in ("style", "shots", "raw")}
+        asked = {key: results["eval_config"][key] for key in ("style", "shots", "raw")}
         for run in results["runs"]:
             run.setdefault("settings", asked)
             run["metrics"] = summarise(run["outcomes"])

@@ -1,4 +1,4 @@
-"""Puts an exam to a model under several decoders."""
+"""Asks a model a task's questions under several decoders."""
 
 import os
 import time
@@ -10,21 +10,21 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
+from redraft.batch.job import BatchJob
+from redraft.batch.journal import Journal
+from redraft.data.rows import Row
 from redraft.decoding import Decoder, parse_decoder
 from redraft.engine.options import Options
 from redraft.engine.request import DEFAULT_MAX_TOKENS
 from redraft.evaluation.graders import Code
 from redraft.evaluation.items import Item
 from redraft.evaluation.metrics import Outcome, summarise
-from redraft.evaluation.tasks import Exam, Questions
-from redraft.identity import Identity
-from redraft.jobs import Job
-from redraft.journal import Journal
+from redraft.evaluation.tasks import EvalConfig, Questions
 from redraft.llm import LLM
-from redraft.rows import Row
+from redraft.utils.identity import Identity
 
 if TYPE_CHECKING:
-    from redraft.cluster import Cluster
+    from redraft.batch.cluster import Cluster
 
 WARM_UP_PROMPTS = 64
 WARM_UP_TOKENS = 8
@@ -55,23 +55,26 @@ class Evaluation:
     def __init__(
         self,
         llm: "LLM | Cluster",
-        exam: Exam,
+        eval_config: EvalConfig,
         questions: Questions,
         specs: Sequence[str],
         options: Options,
         engine: Identity,
     ) -> None:
         """`engine` holds the settings that change the speed, such as the batch size."""
-        self.exam, self.engine, (rows, self.items) = exam, engine, questions
+        self.eval_config, self.engine, (rows, self.items) = eval_config, engine, questions
         self.runs = [(spec, decoder) for spec in specs or [str(llm.decoder)] for decoder in sweep(spec)]
         # Sampling gets a seed, so that the results can be had again.
-        options = replace(options, stop=options.stop + exam.wording.stops, seed=options.seed or 0)
-        prompt_of = Row.prompt if exam.raw else Row.question
-        self.job = Job(llm, rows, prompt_of, options)
-        if not options.max_tokens and exam.max_tokens not in (None, DEFAULT_MAX_TOKENS[llm.config.attention]):
+        options = replace(options, stop=options.stop + eval_config.wording.stops, seed=options.seed or 0)
+        prompt_of = Row.prompt if eval_config.raw else Row.question
+        self.job = BatchJob(llm, rows, prompt_of, options)
+        if not options.max_tokens and eval_config.max_tokens not in (
+            None,
+            DEFAULT_MAX_TOKENS[llm.config.attention],
+        ):
             room = llm.config.context - max(map(len, self.job.prompts))
-            self.job = Job(
-                llm, rows, prompt_of, replace(options, max_tokens=min(exam.max_tokens or room, room))
+            self.job = BatchJob(
+                llm, rows, prompt_of, replace(options, max_tokens=min(eval_config.max_tokens or room, room))
             )
         self.size = len(self.runs) * len(rows)
         self._job_identity = self.job.identity()
@@ -115,14 +118,15 @@ class Evaluation:
         ]
 
     def _describe(self, spec: str, decoder: Decoder) -> Run:
-        llm, exam = self.job.llm, self.exam
+        llm, eval_config = self.job.llm, self.eval_config
         traits = {key: getattr(llm.config, key) for key in ("block_size", "attention", "grid")}
         return {
             "model": llm.checkpoint.name,
             "weights": self._job_identity["the weights"],
             "dtype": self._job_identity["dtype"],
             "quantize": llm.quantize,
-            "settings": traits | {"style": exam.style, "shots": exam.wording.shots, "raw": exam.raw},
+            "settings": traits
+            | {"style": eval_config.style, "shots": eval_config.wording.shots, "raw": eval_config.raw},
             "engine": self.engine,
             "curve": spec,
             "decoder": str(decoder),
@@ -140,7 +144,7 @@ def _timed_alike(outcomes: list[Outcome], current: dict[str, Any]) -> Run:
     return (kept or dict.fromkeys(current)) | {"metrics": summarise(outcomes), "outcomes": outcomes}
 
 
-def decode(job: Job, decoder: Decoder, done: Container[int] = ()) -> Iterator[tuple[int, Outcome]]:
+def decode(job: BatchJob, decoder: Decoder, done: Container[int] = ()) -> Iterator[tuple[int, Outcome]]:
     """An item's `seconds` is the time since the one before finished, so their sum is the run's."""
     options = replace(job.options, decoder=decoder)
     if any(index not in done for index in range(len(job.rows))):
@@ -153,7 +157,7 @@ def decode(job: Job, decoder: Decoder, done: Container[int] = ()) -> Iterator[tu
         last = time.perf_counter()
 
 
-def _warm_up(job: Job, options: Options) -> None:
+def _warm_up(job: BatchJob, options: Options) -> None:
     """So that compiling kernels counts against no decoder. A GPU also captures graphs for each batch size."""
     prompts = job.prompts[:WARM_UP_PROMPTS]
     if job.llm.device.type != "cuda":

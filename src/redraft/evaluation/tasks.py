@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from redraft.data.rows import Columns, Row, read_conversations, read_rows
 from redraft.errors import require
 from redraft.evaluation import items, word_problems
 from redraft.evaluation.graders import Code
 from redraft.evaluation.items import Item
-from redraft.rows import Columns, Row, read_conversations, read_rows
-from redraft.settings import check_range, check_types, require_known
+from redraft.utils.settings import check_range, check_types, require_known
 
 GENERATED_PROBLEMS = 1000
 MAX_TOKENS = {"dmax": 2048, "rdd": 256}  # each paper gives every benchmark the same
@@ -82,7 +82,7 @@ TASKS = {
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalConfig:
     """Which questions are asked, and how."""
 
     task: str

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Literal, NamedTuple
 
+from redraft.batch.job import BatchJob
+from redraft.data.rows import Row
 from redraft.decoding import Decoder
 from redraft.engine.options import Options
 from redraft.errors import require
@@ -16,10 +18,8 @@ from redraft.evaluation.answers import marked_answer, same_answer
 from redraft.evaluation.items import Item
 from redraft.evaluation.metrics import Outcome, loss_margin, total_of, wilson
 from redraft.evaluation.runs import decode, grade, sweep
-from redraft.identity import digest
-from redraft.jobs import Job
 from redraft.llm import LLM
-from redraft.rows import Row
+from redraft.utils.identity import digest
 
 [CAREFUL] = sweep("threshold:threshold=0.99")
 # Each from careful to bold. The second list is only for a model that was trained to revise.
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
 
 @dataclass
 class Half:
-    job: Job
+    job: BatchJob
     items: list[Item] | None
     held_apart: bool
     cost: Literal["seconds", "forwards"]
@@ -112,7 +112,8 @@ def tune(
         f"{llm.checkpoint.name} decodes one token at a time, so there is nothing to tune",
     )
     jobs = [
-        Job(llm, [rows[i] for i in part], Row.raw_prompt if raw else Row.question, options) for part in parts
+        BatchJob(llm, [rows[i] for i in part], Row.raw_prompt if raw else Row.question, options)
+        for part in parts
     ]
     choosing, confirming = (
         Half(job, [items[i] for i in part] if items else None, part is parts[1], cost)

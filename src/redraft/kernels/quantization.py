@@ -94,7 +94,7 @@ def _quantize_int4(weight: Tensor) -> Quantized:
     return Quantized((low | high << 4).flatten(-2), scales[..., 0], offsets[..., 0])
 
 
-def spread(x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+def hadamard_rotate(x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """A Hadamard rotation of each group of columns, which spreads outliers over their group.
 
     Applied to both weights and activations, it leaves their product as it was. `rotate` is a faster way

@@ -29,11 +29,11 @@ def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.i
 
 
 def reduce_logits(
-    logits: Tensor, sampling: Sampling | None, mask_id: int | None, spread: bool = False
+    logits: Tensor, sampling: Sampling | None, mask_id: int | None, with_entropy: bool = False
 ) -> Tensor:
     """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered.
 
-    `spread` adds two more: the entropy, and the top probability less the second. `logits` is used up.
+    `with_entropy` adds two more: the entropy, and the top probability less the second. `logits` is used up.
     """
     if mask_id is not None:
         logits[:, mask_id] = -torch.inf  # every decoder's termination rests on this
@@ -42,7 +42,7 @@ def reduce_logits(
     probabilities = torch.softmax(logits, dim=-1, out=logits)
     confidence, top_confidence = probabilities.gather(-1, torch.stack([tokens, top_tokens], dim=-1)).T
     columns = [tokens, confidence, top_tokens, top_confidence]
-    if spread:
+    if with_entropy:
         entropy = torch.special.entr(probabilities).sum(dim=-1)
         columns += [entropy, top_confidence - probabilities.scatter_(-1, top_tokens[:, None], 0).amax(dim=-1)]
     return torch.stack(columns)

@@ -1,0 +1,1 @@
+"""The transformer, the drafter, and what sets each published family apart."""

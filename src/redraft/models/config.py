@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from redraft.grid import BlockGrid
+from redraft.decoding.grid import BlockGrid
 
 Attention = Literal["full", "block_causal"]
 Grid = Literal["absolute", "prompt_end"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from redraft.errors import RedraftError, require
 from redraft.models.config import ModelConfig, MoEConfig, RopeStretch
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 Json = dict[str, Any]
 # Our module -> the published modules whose rows it stacks. "{}" is the layer, then the expert.

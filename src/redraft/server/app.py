@@ -15,9 +15,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from redraft import playground
 from redraft.errors import RedraftError, require
 from redraft.llm import LLM
+from redraft.server import playground
 from redraft.server.access import check_access
 from redraft.server.connection import Connection
 from redraft.server.errors import ApiError

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.engine.request import Result
-from redraft.models.tokenizer import Tokenizer
 from redraft.server.errors import ApiError
 from redraft.server.protocol import Body, ChatBody
 from redraft.server.worker import Token, Update

@@ -12,8 +12,8 @@ from redraft.engine.draft import draft_of
 from redraft.engine.request import Request, Result
 from redraft.errors import EngineLost
 from redraft.llm import LLM
-from redraft.playground import Framer
 from redraft.server.errors import ApiError
+from redraft.server.playground import Framer
 
 log = logging.getLogger(__name__)
 

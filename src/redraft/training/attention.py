@@ -20,25 +20,25 @@ def length_multiple(length: int, config: ModelConfig, device: torch.device) -> i
     return TILE if _is_sparse(length, config, device) else 16
 
 
-def attention_for(sight: Tensor, config: ModelConfig) -> Attend:
-    """See `Batch.sight`."""
-    _, examples, length = sight.shape
-    keys = torch.arange(length, device=sight.device)
-    below, first, stop = sight[:, :, None, :, None]
+def attention_for(key_ranges: Tensor, config: ModelConfig) -> Attend:
+    """See `Batch.key_ranges`."""
+    _, examples, length = key_ranges.shape
+    keys = torch.arange(length, device=key_ranges.device)
+    below, first, stop = key_ranges[:, :, None, :, None]
     visible = _sees(below, first, stop, keys)
-    if _is_sparse(length, config, sight.device):
-        mix = partial(_flex(), block_mask=block_mask(sight, visible), enable_gqa=True)
+    if _is_sparse(length, config, key_ranges.device):
+        mix = partial(_flex(), block_mask=block_mask(key_ranges, visible), enable_gqa=True)
     else:
         mix = partial(_dense, bias=torch.where(visible, 0.0, -torch.inf).to(torch.bfloat16))
     return partial(_by_example, mix, examples)
 
 
-def block_mask(sight: Tensor, visible: Tensor) -> BlockMask:
+def block_mask(key_ranges: Tensor, visible: Tensor) -> BlockMask:
     """Tiles that no query sees are skipped, and those that all see need no mask."""
     tiles = visible.unflatten(3, (-1, TILE)).unflatten(2, (-1, TILE))
     whole = tiles.all(dim=(3, 5))
     partly = tiles.any(dim=(3, 5)) & ~whole
-    below, first, stop = (each.int() for each in sight)
+    below, first, stop = (each.int() for each in key_ranges)
 
     def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
         return chosen.sum(dim=-1).int(), chosen.int().argsort(dim=-1, descending=True, stable=True).int()

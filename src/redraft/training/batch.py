@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from redraft.grid import BlockGrid
+from redraft.decoding.grid import BlockGrid
 from redraft.models.config import ModelConfig
 from redraft.models.transformer import Transformer
 from redraft.training.attention import attention_for, length_multiple
@@ -35,14 +35,16 @@ class Noised(NamedTuple):
 class Batch:
     tokens: Tensor  # [examples * length]
     positions: Tensor
-    sight: Tensor  # [3, examples, length]: a query sees the keys below the first, and from second to third
+    key_ranges: (
+        Tensor  # [3, examples, length]: a query sees the keys below the first, and from second to third
+    )
     # One entry for each supervised position, then padding of weight 0:
     rows: Tensor  # the output that predicts it
     targets: Tensor
     weights: Tensor
 
     def hidden(self, model: Transformer) -> Tensor:
-        attends = [attention_for(self.sight, model.config)] * len(model.layers)
+        attends = [attention_for(self.key_ranges, model.config)] * len(model.layers)
         return model(self.tokens, None, self.positions, attends, self.rows)
 
 
@@ -71,7 +73,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 def _lay_out(example: Noised, config: ModelConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Inputs as (token, position, the three of `sight`) and outputs as (row, target)."""
+    """Inputs as (token, position, the three of `key_ranges`) and outputs as (row, target)."""
     length, grid, windows = len(example.clean), example.grid, example.windows
     if config.attention == "full":
         grid = windows = BlockGrid(length, 0)

@@ -19,7 +19,7 @@ from redraft.models.transformer import Transformer
 from redraft.training.batch import Noised, collate
 from redraft.training.data import Example
 from redraft.training.loss import logits_of, rows_at_once
-from redraft.training.student import Student
+from redraft.training.trainable_model import TrainableModel
 
 FEWEST_DRAWS, MOST_DRAWS = 8, 64
 # A result is called worse only if its loss has risen by more than both of these.
@@ -43,14 +43,16 @@ def draw_tokens(
 
 
 @torch.no_grad()
-def next_token_losses(student: Student, config: ModelConfig, draws: Sequence[Draw], at_once: int) -> Tensor:
-    """One for each scored token, with the student's weights as they stand and `config`'s attention."""
+def next_token_losses(
+    trainable: TrainableModel, config: ModelConfig, draws: Sequence[Draw], at_once: int
+) -> Tensor:
+    """One for each scored token, with the model's weights as they stand and `config`'s attention."""
     noised = [_mask_block_ends(example, scored, config) for example, scored in draws]
     losses = [
-        student(partial(_losses, examples=noised[start : start + at_once], config=config))
+        trainable(partial(_losses, examples=noised[start : start + at_once], config=config))
         for start in range(0, len(noised), at_once)
     ]
-    student.reshard_if_gathered()
+    trainable.reshard_if_gathered()
     return torch.cat(losses).cpu()
 
 

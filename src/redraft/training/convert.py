@@ -5,12 +5,12 @@ from pathlib import Path
 import tokenizers
 import torch
 
+from redraft.checkpoint.checkpoint import RECORD_FILE, RECORD_VERSION, describe_checkpoint
+from redraft.checkpoint.tokenizer import MASK_NAMES
+from redraft.checkpoint.weights import StoredWeights, read_all
 from redraft.errors import require
-from redraft.files import locked, new_folder, read_json, write_json
-from redraft.models.checkpoint import RECORD_FILE, RECORD_VERSION, describe_checkpoint
-from redraft.models.tokenizer import MASK_NAMES
-from redraft.models.weights import StoredWeights, read_all
 from redraft.training.output import copy_description, save_weights
+from redraft.utils.files import locked, new_folder, read_json, write_json
 
 MASK = MASK_NAMES[0]
 VOCAB_MULTIPLE = 64  # keeps the head's product aligned

@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from redraft import version_1
+from redraft.batch import version_1
+from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.data.formats import is_plain_text
+from redraft.data.rows import Columns, Row, check_conversations, read_rows
 from redraft.errors import require
-from redraft.formats import is_plain_text
-from redraft.models.checkpoint import Checkpoint
-from redraft.rows import Columns, Row, check_conversations, read_rows
 from redraft.training.examples import Example, ExampleEncoder, is_marked_up
 from redraft.training.recipe import Recipe
 

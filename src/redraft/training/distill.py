@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from redraft.data.rows import Row
 from redraft.engine.request import Result
-from redraft.rows import Row
 
 DISTILLED_KEY = "redraft_format"
 DISTILLED_VERSION = 1

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from redraft.conversations import as_plain_text
+from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.checkpoint.tokenizer import PIECE_CHARACTERS, TooLong, shared_length
+from redraft.data.conversations import as_plain_text
+from redraft.data.messages import Message, is_supervised
+from redraft.data.rows import Row
 from redraft.errors import require
-from redraft.messages import Message, is_supervised
-from redraft.models.checkpoint import Checkpoint
-from redraft.models.tokenizer import PIECE_CHARACTERS, TooLong, shared_length
-from redraft.rows import Row
 from redraft.training.distill import DISTILLED_KEY, DISTILLED_VERSION
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")

@@ -12,44 +12,44 @@ from typing import Any
 from rich.progress import Progress as ProgressBar
 
 from redraft.errors import require
-from redraft.files import locked
 from redraft.training.curves import recording
 from redraft.training.loop import Settings, TrainingLoop
+from redraft.training.parallel_context import ParallelContext
 from redraft.training.state import STATE_FILE
-from redraft.training.team import Team
+from redraft.utils.files import locked
 
 FIRST_LINE_AFTER_STEPS = 5  # so that a log soon shows that the run has begun
 LOSSES_AVERAGED = 100
 
 
 def launch(
-    kind: Callable[[Settings, Team], TrainingLoop[Settings]], recipe: Settings, bar: ProgressBar
+    kind: Callable[[Settings, ParallelContext], TrainingLoop[Settings]], recipe: Settings, bar: ProgressBar
 ) -> int:
     """Returns the exit status. The output is locked before the trainer is built, so that may write in it."""
 
     def say(line: str) -> None:
-        if team.leads:
+        if parallel.leads:
             bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    team = Team(recipe.device)
+    parallel = ParallelContext(recipe.device)
     with ExitStack() as held:
-        with team.leader_only() as leads:
+        with parallel.leader_only() as leads:
             if leads:
                 held.enter_context(_locked(Path(recipe.output)))
-        trainer = kind(recipe, team)
+        trainer = kind(recipe, parallel)
         with _stopping_on_signals(trainer) as received:
-            if team.leads:
+            if parallel.leads:
                 _run_and_show(trainer, bar, say)
             else:
                 deque(trainer.run(), maxlen=0)
-        stopped = team.any(trainer.stop_requested)
+        stopped = parallel.any(trainer.stop_requested)
         farewell = (
             f"Stopped at step {trainer.step} of {trainer.steps} and saved in {recipe.output}; "
             "the same command carries on"
         )
         for line in [farewell] if stopped else trainer.closing_report():
             say(line)
-    team.disband()
+    parallel.disband()
     return 128 + next(iter(received), signal.SIGTERM) if stopped else 0
 
 

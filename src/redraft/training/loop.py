@@ -9,12 +9,12 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from redraft.devices import has_fast_bfloat16
 from redraft.errors import require
 from redraft.training.optimizer import Optimizer
+from redraft.training.parallel_context import ParallelContext
 from redraft.training.settings import LoopSettings
 from redraft.training.state import load_state, require_same_run, run_identity, save_state
-from redraft.training.team import Team
+from redraft.utils.devices import has_fast_bfloat16
 
 Settings = TypeVar("Settings", bound=LoopSettings)
 
@@ -32,11 +32,11 @@ class TrainingLoop(ABC, Generic[Settings]):
 
     OWN_FOLDERS: ClassVar[tuple[str, ...]] = ()  # what the run may write in its output before its first save
 
-    def __init__(self, recipe: Settings, team: Team | None = None) -> None:
-        self.recipe, self.team = recipe, team or Team(recipe.device)
+    def __init__(self, recipe: Settings, parallel: ParallelContext | None = None) -> None:
+        self.recipe, self.parallel = recipe, parallel or ParallelContext(recipe.device)
         self.output = Path(recipe.output)
         automatic = recipe.precision == "auto"
-        self.mixed = has_fast_bfloat16(self.team.device) if automatic else recipe.precision == "bfloat16"
+        self.mixed = has_fast_bfloat16(self.parallel.device) if automatic else recipe.precision == "bfloat16"
         self.resumed = load_state(self.output, self.OWN_FOLDERS)
         self.step = 0
         self.stop_requested = False  # set it to have `run` save and return after the step under way
@@ -65,7 +65,7 @@ class TrainingLoop(ABC, Generic[Settings]):
 
     @abstractmethod
     def collect_weights(self) -> dict[str, Tensor]:
-        """What `write_checkpoint` needs, through `team.collect`. Every process calls it."""
+        """What `write_checkpoint` needs, through `parallel.collect`. Every process calls it."""
 
     @abstractmethod
     def write_checkpoint(self, weights: Mapping[str, Tensor]) -> None:
@@ -85,7 +85,7 @@ class TrainingLoop(ABC, Generic[Settings]):
         stopping = False
         while self.step < self.steps and not stopping:
             mean_loss, tokens = self.train_step()
-            stopping = self.team.any(self.stop_requested)
+            stopping = self.parallel.any(self.stop_requested)
             saving = stopping or self.step % self.recipe.save_every == 0 or self.step == self.steps
             if saving:
                 self.save()
@@ -94,7 +94,7 @@ class TrainingLoop(ABC, Generic[Settings]):
 
     def train_step(self) -> tuple[float, int]:
         own_loss, tokens = self.accumulate_gradients()
-        norm, mean_loss = self.optimizer.clip(), self.team.total(own_loss.detach()).item()
+        norm, mean_loss = self.optimizer.clip(), self.parallel.total(own_loss.detach()).item()
         _require_finite(math.isfinite(mean_loss + norm), "the loss is", self.step + 1)
         self.optimizer.step(self.step)
         self.step += 1
@@ -103,8 +103,8 @@ class TrainingLoop(ABC, Generic[Settings]):
     @torch.no_grad()
     def save(self) -> None:
         weights = self.collect_weights()
-        state = {"step": self.step} | self.optimizer.collect(self.team)
-        with self.team.leader_only() as leads:
+        state = {"step": self.step} | self.optimizer.collect(self.parallel)
+        with self.parallel.leader_only() as leads:
             if leads:
                 finite = all(tensor.isfinite().all() for tensor in weights.values())
                 _require_finite(finite, "the weights are", self.step)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from redraft.checkpoint.model_loader import build_empty
 from redraft.errors import RedraftError
 from redraft.models.config import ModelConfig
 from redraft.models.layers import Linear
-from redraft.models.loader import build_empty
 from redraft.training.recipe import Recipe
 
 HEADROOM = 0.9  # the allocator wastes the rest

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from redraft.grid import BlockGrid
-from redraft.models.checkpoint import Checkpoint
+from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.decoding.grid import BlockGrid
 from redraft.training.batch import Noised
 from redraft.training.data import Example
 from redraft.training.recipe import Recipe

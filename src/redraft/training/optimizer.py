@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from redraft.training.parallel_context import ParallelContext, placed_like, whole
 from redraft.training.settings import LoopSettings
-from redraft.training.team import Team, placed_like, whole
 
 
 class Optimizer:
@@ -55,16 +55,16 @@ class Optimizer:
             part.step()
             part.zero_grad()
 
-    def collect(self, team: Team) -> dict[str, Any]:
+    def collect(self, parallel: ParallelContext) -> dict[str, Any]:
         """Whole tensors, so that a run can resume on another number of processes."""
         saved = [part.state_dict() for part in self.parts]
         for each in saved:
             each["state"] = {
-                index: {key: team.collect(value) for key, value in moments.items()}
+                index: {key: parallel.collect(value) for key, value in moments.items()}
                 for index, moments in each["state"].items()
             }
         return {
-            "model": {name: team.collect(each) for name, each in self.parameters.items()},
+            "model": {name: parallel.collect(each) for name, each in self.parameters.items()},
             "optimizers": saved,
         }
 

@@ -7,15 +7,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from redraft.errors import RedraftError
-from redraft.files import copy_file, read_json, replacing, write_json
-from redraft.models.checkpoint import (
+from redraft.checkpoint.checkpoint import (
     DESCRIPTION_FILES,
     RECORD_FILE,
     RECORD_VERSION,
     RECORDED_TRAITS,
     Checkpoint,
 )
+from redraft.errors import RedraftError
+from redraft.utils.files import copy_file, read_json, replacing, write_json
 
 TYING_KEYS = ("tie_word_embeddings", "weight_tying")
 

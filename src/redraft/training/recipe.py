@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from redraft.errors import RedraftError, require
-from redraft.files import decode_text
-from redraft.settings import build, check_range, check_types
 from redraft.training.settings import LoopSettings
+from redraft.utils.files import decode_text
+from redraft.utils.settings import build, check_range, check_types
 
 # The papers' settings, where they differ by objective.
 DMAX = {"learning_rate": 2e-6, "mask_ratio": (0.75, 0.75), "eos_tokens": 32}

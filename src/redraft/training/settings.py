@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from redraft.settings import check_range, check_types
+from redraft.utils.settings import check_range, check_types
 
 
 @dataclass(frozen=True, kw_only=True)

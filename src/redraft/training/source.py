@@ -3,9 +3,9 @@
 import logging
 from dataclasses import replace
 
+from redraft.checkpoint.checkpoint import Checkpoint, with_traits
+from redraft.checkpoint.weights import StoredWeights
 from redraft.errors import require
-from redraft.models.checkpoint import Checkpoint, with_traits
-from redraft.models.weights import StoredWeights
 from redraft.training.recipe import Recipe
 
 log = logging.getLogger(__name__)

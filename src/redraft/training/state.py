@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from redraft.errors import RedraftError, require
-from redraft.files import replacing
-from redraft.identity import Identity, as_stored, differences
 from redraft.training.settings import LoopSettings
+from redraft.utils.files import replacing
+from redraft.utils.identity import Identity, as_stored, differences
 
 STATE_FILE = "training-state.pt"
 STATE_VERSION = 2  # version 1 knew its model by path alone

@@ -12,36 +12,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from redraft.checkpoint.checkpoint import RECORD_FILE, Checkpoint, describe_checkpoint
+from redraft.checkpoint.identity import model_identity
+from redraft.checkpoint.layout import published_tensors
+from redraft.checkpoint.model_loader import build_empty
+from redraft.checkpoint.weights import StoredWeights, Weights
 from redraft.decoding import parse_decoder
-from redraft.devices import usable_memory
 from redraft.errors import require
-from redraft.files import read_json
-from redraft.identity import DIGEST_PREFIX, model_identity
-from redraft.models.checkpoint import RECORD_FILE, Checkpoint, describe_checkpoint
-from redraft.models.layout import published_tensors
-from redraft.models.loader import build_empty
-from redraft.models.weights import StoredWeights, Weights
 from redraft.training import version1
 from redraft.training.batch import Noised
 from redraft.training.comparison import describe_comparison, draw_tokens, next_token_losses
 from redraft.training.data import BatchOrder, Example, read_examples, read_version_1_examples
-from redraft.training.lesson import Lessons
 from redraft.training.loop import TrainingLoop
 from redraft.training.loss import LOGITS_AT_ONCE, loss
 from redraft.training.memory import Budget
+from redraft.training.micro_batcher import MicroBatcher
 from redraft.training.output import save_checkpoint
+from redraft.training.parallel_context import ParallelContext
 from redraft.training.recipe import OBJECTIVE_DEFAULTS, Recipe
 from redraft.training.source import settle_tied_head, with_fitting_objective, with_target_traits
-from redraft.training.student import Student, held_dtype
-from redraft.training.team import Team
+from redraft.training.trainable_model import TrainableModel, held_dtype
 from redraft.training.validation import decode_and_score
+from redraft.utils.devices import usable_memory
+from redraft.utils.files import read_json
+from redraft.utils.identity import DIGEST_PREFIX
 
 LEARNT_DECODERS = {"oput": "spd:threshold=0.5", "uniform": "spd:threshold=0.5", "dparallel": "entropy"}
 
 
 class Trainer(TrainingLoop[Recipe]):
-    def __init__(self, recipe: Recipe, team: Team | None = None) -> None:
-        super().__init__(recipe, team)
+    def __init__(self, recipe: Recipe, parallel: ParallelContext | None = None) -> None:
+        super().__init__(recipe, parallel)
         saved = self.resumed or {}
         earlier = saved.get("identity", {})
         self.source = self.describe_source()
@@ -62,15 +63,15 @@ class Trainer(TrainingLoop[Recipe]):
         self.open_output(data=data, **model_identity(self.target))
         self._load_student(weights, head_was_trained_apart="head.weight" in saved.get("model", {}))
 
-        # Until `start`, the student is still the source, even if the run is being resumed.
+        # Until `start`, the model is still the source, even if the run is being resumed.
         configs = (self.source.config, self.target.config)
         self.draws = draw_tokens(self.held_out or self.examples, configs, steps * recipe.batch_size)
         self.source_losses = self._next_token_losses(self.source)
         self.scores: dict[str, float] = {}  # the latest validation's
-        self.start(self.student.trained(), steps)
+        self.start(self.trainable.trained(), steps)
         if saved.get("format_version") == 1 and recipe.lora_rank:
             weights_now = self.collect_weights()
-            with self.team.leader_only() as leads:
+            with self.parallel.leader_only() as leads:
                 if leads:
                     version1.require_same_base(self._published(weights_now), self.output, self.step)
 
@@ -116,19 +117,21 @@ class Trainer(TrainingLoop[Recipe]):
         self.stored_dtype, self.head_copies = weights.dtype, stored - weights.shapes.keys()
         self.budget = self._budget(weights.dtype)
         self.plan = self.budget.plan()
-        self.student = Student(
-            self.target, weights, recipe, self.team, self.mixed, self.plan.gradient_checkpointing
+        self.trainable = TrainableModel(
+            self.target, weights, recipe, self.parallel, self.mixed, self.plan.gradient_checkpointing
         )
-        self.lessons = Lessons(recipe, self.target, self.student, self.team, self.plan.micro_batch_size)
+        self.micro_batcher = MicroBatcher(
+            recipe, self.target, self.trainable, self.parallel, self.plan.micro_batch_size
+        )
 
     def accumulate_gradients(self) -> tuple[Tensor, int]:
-        indices, team = self.order[self.step], self.team
-        total = torch.zeros((), device=team.device)
-        for noised in self.lessons.micro_batches(
+        indices, parallel = self.order[self.step], self.parallel
+        total = torch.zeros((), device=parallel.device)
+        for noised in self.micro_batcher.micro_batches(
             self.examples, indices, self.step, self.recipe.block_sizes(self.step)
         ):
             part = self._loss(noised) / len(indices)
-            (part * team.size).backward()  # FSDP takes the mean of the processes' gradients
+            (part * parallel.size).backward()  # FSDP takes the mean of the processes' gradients
             total += part.detach()
         return total, int(self.order.lengths[indices].sum())
 
@@ -142,19 +145,19 @@ class Trainer(TrainingLoop[Recipe]):
     def validation_loss(self) -> float:
         """The objective at the model's own block size, under the same noise every time."""
         order = BatchOrder(self.held_out, self.recipe.batch_size, self.recipe.copies, 0)
-        total = torch.zeros((), device=self.team.device)
+        total = torch.zeros((), device=self.parallel.device)
         for index in range(order.per_epoch):
-            for noised in self.lessons.micro_batches(self.held_out, order[index], 0, ()):
+            for noised in self.micro_batcher.micro_batches(self.held_out, order[index], 0, ()):
                 total += self._loss(noised)
-        return self.team.total(total).item() / len(order.lengths)
+        return self.parallel.total(total).item() / len(order.lengths)
 
     @torch.no_grad()
     def collect_weights(self) -> dict[str, Tensor]:
         return {
-            key: self.team.collect(
+            key: self.parallel.collect(
                 tensor, torch.float32 if key.endswith("expert_bias") else self.stored_dtype
             )
-            for key, tensor in self.student.merged()
+            for key, tensor in self.trainable.merged()
         }
 
     def write_checkpoint(self, weights: Mapping[str, Tensor]) -> None:
@@ -175,23 +178,27 @@ class Trainer(TrainingLoop[Recipe]):
         ]
 
     def _next_token_losses(self, checkpoint: Checkpoint) -> Tensor:
-        return next_token_losses(self.student, checkpoint.config, self.draws, self.plan.micro_batch_size)
+        return next_token_losses(self.trainable, checkpoint.config, self.draws, self.plan.micro_batch_size)
 
     def _decode(self, folder: Path, checkpoint: Checkpoint) -> dict[str, float]:
-        with self.team.leader_only() as leads:
+        with self.parallel.leader_only() as leads:
             return (
-                decode_and_score(folder, checkpoint.config, self.held_out, self.team.device) if leads else {}
+                decode_and_score(folder, checkpoint.config, self.held_out, self.parallel.device)
+                if leads
+                else {}
             )
 
     def _published(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        tensors = published_tensors(build_empty(self.student.model.config), self.source.family.names, weights)
+        tensors = published_tensors(
+            build_empty(self.trainable.model.config), self.source.family.names, weights
+        )
         return tensors | dict.fromkeys(self.head_copies, weights["head.weight"])
 
     def _loss(self, noised: list[Noised]) -> Tensor:
-        return self.student(partial(loss, examples=noised, recipe=self.recipe))
+        return self.trainable(partial(loss, examples=noised, recipe=self.recipe))
 
     def _budget(self, stored_dtype: torch.dtype) -> Budget:
-        recipe, config, device, mixed = self.recipe, self.target.config, self.team.device, self.mixed
+        recipe, config, device, mixed = self.recipe, self.target.config, self.parallel.device, self.mixed
         longest = int(self.order.lengths.max()) + recipe.eos_tokens + config.block_size * max(recipe.windows)
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
         positions = longest + recipe.canvas if config.attention == "full" else 2 * longest
@@ -201,8 +208,8 @@ class Trainer(TrainingLoop[Recipe]):
             activation_bytes=2 if mixed else 4,
             logits_at_once=min(LOGITS_AT_ONCE[device.type], recipe.batch_size * longest * config.vocab_size),
             dense_scores=device.type != "cuda",
-            processes=self.team.size,
-            free=self.team.least(usable_memory(device) // neighbours),  # so that all make the same plan
+            processes=self.parallel.size,
+            free=self.parallel.least(usable_memory(device) // neighbours),  # so that all make the same plan
         )  # fmt: skip
 
     def _record(self) -> dict[str, Any]:

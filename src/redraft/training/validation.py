@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from redraft.devices import return_freed_memory
 from redraft.engine.request import DEFAULT_MAX_TOKENS
 from redraft.errors import RedraftError
 from redraft.evaluation.answer_column import choose_grader
@@ -16,6 +15,7 @@ from redraft.evaluation.items import Item
 from redraft.llm import LLM
 from redraft.models.config import ModelConfig
 from redraft.training.data import Example
+from redraft.utils.devices import return_freed_memory
 
 BATCH = 32
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from redraft.checkpoint.checkpoint import RECORD_FILE
+from redraft.checkpoint.weights import StoredWeights
 from redraft.errors import require
-from redraft.files import read_json
-from redraft.models.checkpoint import RECORD_FILE
-from redraft.models.weights import StoredWeights
 from redraft.training.data import Example
+from redraft.utils.files import read_json
 
 
 def data_checksum(examples: Sequence[Example]) -> int:

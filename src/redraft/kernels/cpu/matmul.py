@@ -56,20 +56,20 @@ def _as_bfloat16(x):
 
 @numba.njit(error_model="numpy")
 def _quantized(x, groups, levels):
-    """Each row after `quantization.spread`, by its own scale, so that none depends on its batch."""
+    """Each row after `quantization.hadamard_rotate`, by its own scale, so that none depends on its batch."""
     rows, width = x.shape
     padded = -(-width // GROUP) * GROUP
-    codes, spread = np.empty((rows, padded), np.int8), np.empty(padded, np.float32)
+    codes, rotated = np.empty((rows, padded), np.int8), np.empty(padded, np.float32)
     scales, sums = np.empty(rows, np.float32), np.empty((rows, groups), np.float32)
     for row in range(rows):
         for column in range(width):
-            spread[column] = x[row, column]
+            rotated[column] = x[row, column]
         for column in range(width, padded):
-            spread[column] = 0
-        step = max(_hadamard(spread), np.float32(1e-20)) / levels
+            rotated[column] = 0
+        step = max(_hadamard(rotated), np.float32(1e-20)) / levels
         scales[row] = step / GROUP**0.5
         for at in range(0, padded, LANES):
-            store(codes, row * padded + at, load(spread, at) * splat(1 / step))
+            store(codes, row * padded + at, load(rotated, at) * splat(1 / step))
         _sum_groups(codes[row], sums[row])
     return codes, scales, sums
 

@@ -10,7 +10,7 @@ from redraft.kernels.cpu import matmul
 from redraft.kernels.cpu.simd import BFLOAT16_DOT, LANES
 from redraft.kernels.cpu.threads import thread_count
 from redraft.kernels.cpu.tile import CACHE_LINE, PANEL
-from redraft.kernels.quantization import Mode, quantize_rows, spread
+from redraft.kernels.quantization import Mode, hadamard_rotate, quantize_rows
 
 Array = NDArray[np.float32]
 ONE_MATRIX = np.zeros(0, np.int64)
@@ -67,7 +67,7 @@ def _depth(dtype: torch.dtype) -> int:
 
 
 def _quantized(matrix: Tensor, mode: Mode) -> list[Tensor]:
-    codes, scales, offsets = quantize_rows(matrix, mode, spread)
+    codes, scales, offsets = quantize_rows(matrix, mode, hadamard_rotate)
     if offsets is None:  # int8, made unsigned, is one group with an offset
         codes, scales, offsets = codes.view(torch.uint8) ^ 128, scales[:, None], -128 * scales[:, None]
     else:

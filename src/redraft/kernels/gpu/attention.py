@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from redraft.kernels import PAGE
-from redraft.kernels.gpu.chain import chained, is_like_hopper, wait_turn
+from redraft.kernels.gpu.dependent_launch import is_like_hopper, launch_options, wait_for_previous_kernel
 
 _PAGE = tl.constexpr(PAGE)
 TILE_ROWS = 64
@@ -26,11 +26,11 @@ def _attend(
     queries, keys, values, page_table, tiles, visible, ancestors, out, log_sums, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
     POSITIONS: tl.constexpr, SHARING: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    CHAINED: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count, pages = tl.load(tile), tl.load(tile + 1), page_table + tl.load(tile + 2)
-    wait_turn(CHAINED)  # the tiles were copied in before the step's first kernel
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)  # the tiles were copied in before the step's first kernel
     if count == 0:
         return
     lanes, dims = tl.arange(0, POSITIONS * SHARING), tl.arange(0, BLOCK_DIM)
@@ -77,11 +77,11 @@ def _attend(
 def _merge(
     parts, log_sums, visible, out,
     HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    CHAINED: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
     padding = tl.load(visible + head // HEADS) == 0
-    wait_turn(CHAINED)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     if padding:
         return
     splits, dims = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_DIM)
@@ -109,16 +109,16 @@ def attend(
     out = torch.empty_like(queries)
     parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
-    block_dim, chain = max(triton.next_power_of_2(dim), 16), chained(out.device)
+    block_dim, launch = max(triton.next_power_of_2(dim), 16), launch_options(out.device)
     _attend[len(tiles), kv_heads, splits](
         queries, keys, values, page_table, tiles, visible, ancestors, parts, log_sums,
         dim**-0.5 * 1.4426950408889634, heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
         triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
-        num_warps=warps, num_stages=stages, **chain,
+        num_warps=warps, num_stages=stages, **launch,
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](
-            parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2, **chain
+            parts, log_sums, visible, out, heads, dim, splits, block_dim, num_warps=2, **launch
         )
     return out
 

@@ -7,7 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels.gpu.chain import chained, is_like_hopper, prefetch, wait_turn
+from redraft.kernels.gpu.dependent_launch import (
+    is_like_hopper,
+    launch_options,
+    prefetch,
+    wait_for_previous_kernel,
+)
 from redraft.kernels.gpu.product import product
 from redraft.kernels.gpu.routing import Routes
 from redraft.kernels.gpu.tiling import Tiling, grouped_tiling, linear_tiling
@@ -39,14 +44,14 @@ def _swiglu_of_pairs(total):
 def _linear(
     x, codes, scales, offsets, bias, out, rows,
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, PREFETCH: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     x_rows = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     w_rows, columns = _tile(tl.program_id(1), N, BLOCK_N, GATED)
     live, first = x_rows < rows, tl.program_id(2) * (K // SPLITS)
     if PREFETCH:
         prefetch(codes + (w_rows * K + first) // (1 if offsets is None else 2), PREFETCH)
-    wait_turn(CHAINED)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     total = tl.trans(product(x, x_rows, live, codes, scales, offsets, w_rows, first, K, K // SPLITS, BLOCK_K))
     if bias is not None:
         total += tl.load(bias + w_rows).to(tl.float32)[None, :] / SPLITS
@@ -85,14 +90,14 @@ def linear(
 def _grouped(
     x, codes, scales, offsets, counts, pairs, pair_weights, out, capacity,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """One tile of one expert, for all of its pairs. An expert without pairs reads nothing."""
     expert = tl.program_id(1)
     gated: tl.constexpr = pair_weights is None
     w_rows, columns = _tile(tl.program_id(0), N, BLOCK_N, gated)
     w_rows += expert * (2 * N if gated else N)
-    wait_turn(CHAINED)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     count = tl.load(counts + expert)
     for start in range(0, count, BLOCK_M):
         places = start + tl.arange(0, BLOCK_M)
@@ -148,4 +153,4 @@ def _prefetched(codes: Tensor, splits: int) -> int:
 
 def _launch(tiling: Tiling, device: torch.device) -> dict[str, int]:
     blocks = {"BLOCK_N": tiling.block_n, "BLOCK_M": tiling.block_m, "BLOCK_K": tiling.block_k}
-    return blocks | {"num_warps": tiling.warps, "num_stages": tiling.stages} | chained(device)
+    return blocks | {"num_warps": tiling.warps, "num_stages": tiling.stages} | launch_options(device)

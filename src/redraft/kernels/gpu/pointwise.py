@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels.gpu.chain import chained, wait_turn
+from redraft.kernels.gpu.dependent_launch import launch_options, wait_for_previous_kernel
 
 
 @triton.jit(do_not_specialize=["mask_id"])
@@ -38,13 +38,14 @@ def embed(table: Tensor, tokens: Tensor, beliefs: Tensor, mask_id: int) -> Tenso
 @triton.jit
 def _add_norm(
     residual, update, routed, weight, out, out_float32, eps,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, row * WIDTH + columns
     gain = tl.load(weight + columns, inside, 0)
-    wait_turn(CHAINED)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     x = tl.load(residual + at, inside, 0)
     for part in tl.static_range(PARTS):
         x += tl.load(update + (row * PARTS + part) * WIDTH + columns, inside, 0).to(tl.float32)
@@ -72,7 +73,7 @@ def add_norm(
     parts, top_k = (0 if each is None else each.numel() // residual.numel() for each in (update, routed))
     _add_norm[(rows,)](
         residual, update, routed, weight, out, out_float32, eps, width, parts, top_k,
-        triton.next_power_of_2(width), num_warps=8, **chained(out.device),
+        triton.next_power_of_2(width), num_warps=8, **launch_options(out.device),
     )  # fmt: skip
     return out
 
@@ -98,9 +99,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def _rotate_and_store(
     qkv, q_weight, k_weight, cos, sin, slots, queries, keys, values, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
-    wait_turn(CHAINED)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     row = tl.program_id(0)
     slot = tl.load(slots + row).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -146,6 +147,6 @@ def rotate_and_store(
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, 8)](
         qkv, *(norms or (None, None)), *rotation, slots, queries, keys, values, eps,
         queries.shape[1], kv_heads, dim, rotation[0].shape[-1] // 2, 8, triton.next_power_of_2(dim),
-        **chained(qkv.device),
+        **launch_options(qkv.device),
     )  # fmt: skip
     return queries

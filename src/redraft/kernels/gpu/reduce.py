@@ -92,7 +92,7 @@ def _conclude(
 
 
 def reduce_logits(logits: Tensor, sampling: Sampling, mask_id: int | None, out: Tensor) -> None:
-    """`sampling.reduce_logits` with its spread, which costs a GPU nothing, into `out`."""
+    """`sampling.reduce_logits` with entropy and margin, which cost a GPU nothing, into `out`."""
     rows, vocab = logits.shape
     stretches, banned = triton.cdiv(vocab, STRETCH), -1 if mask_id is None else mask_id
     summaries = logits.new_empty(rows, stretches, 5, dtype=torch.float32)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels.gpu.chain import chained, wait_turn
+from redraft.kernels.gpu.dependent_launch import launch_options, wait_for_previous_kernel
 
 LOWEST = tl.constexpr(-(2**31))
 
@@ -24,13 +24,13 @@ class Routes(NamedTuple):
 def _route(
     logits, skew, bias, slots, weights, counts, pairs, positions, scale,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, CHAINED: tl.constexpr,
+    TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)
     ids = lanes // BLOCK_SIZE * SIZE + lanes % BLOCK_SIZE
     real = (lanes // BLOCK_SIZE < GROUPS) & (lanes % BLOCK_SIZE < SIZE)
     shift = 0.0 if bias is None else tl.load(bias + ids, real, 0)
-    wait_turn(CHAINED)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     x = tl.load(logits + row * GROUPS * SIZE + ids, real, float("-inf"))
     if skew is not None:
         x += tl.load(skew + row * GROUPS * SIZE + ids, real, 0)
@@ -88,6 +88,6 @@ def route(
     blocks = (triton.next_power_of_2(size) for size in (groups, experts // groups))
     _route[(positions,)](
         logits, skew, bias, slots, *routes[:3], positions, float(scale),
-        groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **chained(logits.device),
+        groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **launch_options(logits.device),
     )  # fmt: skip
     return routes

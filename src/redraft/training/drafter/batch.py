@@ -60,7 +60,11 @@ class Batch:
         texts = np.concatenate(
             [answer.tokens[: roots.stop + drafter.slots] for answer, roots in self.windows]
         )
-        self.vocabulary = torch.cat([drafter.vocabulary, self._tensor(texts)]).unique()
+        chosen = torch.zeros(len(target.head), dtype=torch.bool, device=self.device)
+        chosen[drafter.vocabulary] = chosen[self._tensor(texts)] = True
+        # Kernels are built for each new shape, so a few more tokens make a faster run.
+        chosen[(~chosen).nonzero()[: -int(chosen.sum()) % 256]] = True
+        self.vocabulary = chosen.nonzero()[:, 0]
         self.head = target.head[self.vocabulary]
 
     def run(self, guesses: Sequence[Guess], count: int | None = None) -> tuple[DrafterInputs, DrafterOutputs]:
@@ -125,6 +129,8 @@ def _attend(contexts: Sequence[Tensor], masks: Sequence[Tensor], q: Tensor, k: T
         keys, values = (
             torch.cat([earlier.to(v.dtype), new]) for earlier, new in zip(context, own, strict=True)
         )
-        by_head = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-        mixed.append(F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True)[0].transpose(0, 1))
+        queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+        mixed.append(
+            F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)[0].transpose(0, 1)
+        )
     return torch.cat(mixed)

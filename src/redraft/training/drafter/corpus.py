@@ -15,10 +15,10 @@ from redraft.decoding.canvas import Ints
 from redraft.decoding.copying import loop_start
 from redraft.engine.options import Options
 from redraft.engine.request import Request
-from redraft.engine.runner import Runner
 from redraft.errors import RedraftError, require
-from redraft.files import replacing
 from redraft.llm import LLM
+from redraft.runner.model_runner import ModelRunner
+from redraft.utils.files import replacing
 
 CORPUS_VERSION = "1"
 SAMPLED_EVERY = 8  # the other answers are greedy
@@ -36,7 +36,7 @@ def write_answers(
 ) -> Iterator[Answer]:
     """As each finishes. An answer that falls into a loop is cut where that begins."""
     runner = llm.engine.runner
-    assert isinstance(runner, Runner)
+    assert isinstance(runner, ModelRunner)
     runner.keep_states()
     states = runner.states
     assert states is not None

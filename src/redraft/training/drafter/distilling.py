@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 from rich.progress import Progress as ProgressBar
 
+from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.data.rows import Columns, read_conversations
 from redraft.errors import require
-from redraft.files import locked, read_json, write_json
-from redraft.identity import Identity, as_stored, differences
 from redraft.llm import LLM
-from redraft.models.checkpoint import Checkpoint
-from redraft.rows import Columns, read_conversations
 from redraft.training.drafter.corpus import CORPUS_VERSION, save_shard, write_answers
 from redraft.training.drafter.prompts import PromptWriter
 from redraft.training.drafter.recipe import DrafterRecipe
-from redraft.training.team import Team
+from redraft.training.parallel_context import ParallelContext
+from redraft.utils.files import locked, read_json, write_json
+from redraft.utils.identity import Identity, as_stored, differences
 
 IDENTITY_FILE = "corpus.json"
 SHARD_PROMPTS = 640
@@ -43,7 +43,7 @@ def write_corpus(
     prompts: Sequence[list[int]],
     layers: Sequence[int],
     identity: Identity,
-    team: Team,
+    parallel: ParallelContext,
     bar: ProgressBar,
 ) -> list[Path]:
     """Returns all the shards. The processes share out those that are missing."""
@@ -53,18 +53,18 @@ def write_corpus(
     shards = [folder / f"{number:05}.safetensors" for number in range(count)]
     with ExitStack() as held:
         missing = [number for number, path in enumerate(shards) if not path.exists()]
-        with team.leader_only() as leads:
+        with parallel.leader_only() as leads:
             if leads and missing:
                 held.enter_context(locked(folder / IDENTITY_FILE, shown_as=folder))
             if leads:
                 _claim(folder, identity)
-        if own := missing[team.rank :: team.size]:
+        if own := missing[parallel.rank :: parallel.size]:
             llm = LLM(
                 recipe.model,
-                device=team.device,
+                device=parallel.device,
                 quantize=recipe.quantize,
                 drafter=None,
-                max_batch=BATCH[team.device.type],
+                max_batch=BATCH[parallel.device.type],
             )
             with bar:
                 task = bar.add_task("", total=total * len(own) // count)
@@ -82,7 +82,7 @@ def write_corpus(
                 bar.remove_task(task)
             del llm, writer
             gc.collect()  # training needs the model's memory
-        team.any(False)  # waits for the others
+        parallel.any(False)  # waits for the others
     return shards
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.checkpoint.model_loader import read_tensors
+from redraft.checkpoint.weights import Weights
 from redraft.decoding.canvas import Ints
-from redraft.models.checkpoint import Checkpoint
 from redraft.models.drafter import Drafter
-from redraft.models.loader import read_tensors
 from redraft.models.transformer import MLP, Layer
-from redraft.models.weights import Weights
 from redraft.training.drafter.batch import TargetParts
 
 OUTPUT_DEVIATION = 0.02

@@ -1,6 +1,7 @@
 """The drafter's objective: the target's distribution over its own answers, with OPUT for the second pass."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ def _pass_loss(
     guessed = inputs.tokens[:, 1:]
     right = (guessed == tokens) & (inputs.beliefs[:, 1:] > 0)
     after_guess = _before(right.long().cumprod(dim=1), 1).bool()
-    hidden = torch.where(after_guess[..., None], *outputs.hidden.unbind(dim=2))
+    hidden = torch.where(after_guess[..., None], outputs.hidden[:, :, 0], outputs.hidden[:, :, 1])
     keep = outputs.keep.masked_fill(~after_guess, -100)
 
     # A token's probability is keep * [it is the guess] + (1 - keep) * softmax.
@@ -78,7 +79,9 @@ class _SoftCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx, logits: Tensor, teacher: Tensor, rows: Tensor, picks: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, teacher: Tensor, rows: Tensor, picks: Tensor
+    ) -> tuple[Tensor, Tensor]:
         losses, picked = [], []
         for own in _chunks(logits):
             log_chances = logits[own].log_softmax(dim=-1, dtype=torch.float32)
@@ -88,7 +91,7 @@ class _SoftCrossEntropy(torch.autograd.Function):
         return torch.cat(losses), torch.cat(picked)
 
     @staticmethod
-    def backward(ctx, of_losses: Tensor, of_picked: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, of_losses: Tensor, of_picked: Tensor) -> tuple[Tensor, None, None, None]:
         logits, teacher, rows, picks = ctx.saved_tensors
         gradient, of_softmax = torch.empty_like(logits), of_losses - of_picked.sum(dim=1)
         for own in _chunks(logits):

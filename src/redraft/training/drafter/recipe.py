@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from redraft.errors import require
-from redraft.settings import check_range
 from redraft.training.settings import LoopSettings
+from redraft.utils.settings import check_range
 
 OWN_PROMPTS = 8000
 

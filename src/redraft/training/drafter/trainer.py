@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from rich.progress import Progress as ProgressBar
 from torch import Tensor
 
+from redraft.checkpoint.checkpoint import describe_checkpoint
+from redraft.checkpoint.drafter import WEIGHTS_FILE, choose_drafter, save_drafter
+from redraft.checkpoint.identity import model_identity
+from redraft.checkpoint.weights import StoredWeights
 from redraft.decoding.speculative import Speculative
 from redraft.errors import require
-from redraft.identity import digest, model_identity
 from redraft.llm import LLM
-from redraft.models.checkpoint import describe_checkpoint
-from redraft.models.drafter_file import WEIGHTS_FILE, choose_drafter, save_drafter
-from redraft.models.weights import StoredWeights
 from redraft.training.drafter.batch import Batch, windows_of
 from redraft.training.drafter.corpus import Corpus
 from redraft.training.drafter.distilling import read_prompts, write_corpus
@@ -27,9 +27,10 @@ from redraft.training.drafter.loss import drafter_loss
 from redraft.training.drafter.recipe import DrafterRecipe
 from redraft.training.drafter.validation import tokens_per_forward
 from redraft.training.loop import TrainingLoop
-from redraft.training.team import Team
+from redraft.training.parallel_context import ParallelContext
+from redraft.utils.identity import digest
 
-MICRO_BATCH = {"cpu": 8, "mps": 8, "cuda": 64}
+MICRO_BATCH = {"cpu": 16, "mps": 16, "cuda": 64}
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 256
 VALIDATED = 32  # of the held-out prompts, at each save and at the end
 
@@ -37,8 +38,10 @@ VALIDATED = 32  # of the held-out prompts, at each save and at the end
 class DrafterTrainer(TrainingLoop[DrafterRecipe]):
     OWN_FOLDERS = ("corpus",)
 
-    def __init__(self, recipe: DrafterRecipe, team: Team | None, new_bar: Callable[[], ProgressBar]) -> None:
-        super().__init__(recipe, team)
+    def __init__(
+        self, recipe: DrafterRecipe, parallel: ParallelContext | None, new_bar: Callable[[], ProgressBar]
+    ) -> None:
+        super().__init__(recipe, parallel)
         self.target = target = describe_checkpoint(recipe.model)
         require(
             target.config.mask_id is None,
@@ -61,7 +64,7 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
             key: getattr(recipe, key) for key in ("prompts_to_write", "answer_tokens", "quantize", "seed")
         }
         shards = write_corpus(
-            recipe, prompts, layers, contents | made_with | {"layers": layers}, self.team, new_bar()
+            recipe, prompts, layers, contents | made_with | {"layers": layers}, self.parallel, new_bar()
         )
         self.corpus = Corpus(shards, layers)
 
@@ -71,7 +74,7 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         require(self.windows, f"{target.name} ended every answer at once, so there is nothing to learn from")
         self._shuffled = lru_cache(2)(self._shuffle)
 
-        weights, device = StoredWeights(target.folder), self.team.device
+        weights, device = StoredWeights(target.folder), self.parallel.device
         self.parts = target_parts(target, weights, device, torch.bfloat16 if self.mixed else torch.float32)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(recipe.seed)
@@ -88,18 +91,18 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         self.start(dict(self.drafter.named_parameters()), steps)
 
     def accumulate_gradients(self) -> tuple[Tensor, int]:
-        recipe, team = self.recipe, self.team
+        recipe, parallel = self.recipe, self.parallel
         places = (
             divmod(self.step * recipe.batch_size + at, len(self.windows)) for at in range(recipe.batch_size)
         )
         windows = [self.windows[self._shuffled(epoch)[index]] for epoch, index in places]
-        drafts, own = sum(len(window.roots) for window in windows), windows[team.rank :: team.size]
+        drafts, own = sum(len(window.roots) for window in windows), windows[parallel.rank :: parallel.size]
         rng, size = (
-            np.random.default_rng([recipe.seed, self.step, team.rank]),
-            recipe.micro_batch_size or MICRO_BATCH[team.device.type],
+            np.random.default_rng([recipe.seed, self.step, parallel.rank]),
+            recipe.micro_batch_size or MICRO_BATCH[parallel.device.type],
         )
 
-        total = torch.zeros((), device=team.device)
+        total = torch.zeros((), device=parallel.device)
         for start in range(0, len(own), size):
             batch = Batch(self.drafter, self.parts, self.corpus, own[start : start + size])
             with self.autocast():
@@ -108,7 +111,7 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
             total += part.detach()
         # A drafter is small, so each process holds all of it.
         for parameter in self.drafter.parameters():
-            parameter.grad = team.total(
+            parameter.grad = parallel.total(
                 torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             )
         return total, drafts
@@ -120,7 +123,7 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         )
 
     def collect_weights(self) -> dict[str, Tensor]:
-        return {key: self.team.collect(tensor) for key, tensor in self.drafter.state_dict().items()}
+        return {key: self.parallel.collect(tensor) for key, tensor in self.drafter.state_dict().items()}
 
     def write_checkpoint(self, weights: Mapping[str, Tensor]) -> None:
         paths = ("model", "data", "output", "corpus", "start_from")  # they would leak the trainer's folders
@@ -144,11 +147,11 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
     def closing_report(self) -> list[str]:
         """Decodes with the files just written, so that what is measured is what is served."""
         lines: list[str] = []
-        with self.team.leader_only() as leads:
+        with self.parallel.leader_only() as leads:
             if leads:
                 recipe, corpus = self.recipe, self.corpus
                 llm = LLM(
-                    recipe.model, drafter=self.output, device=self.team.device, quantize=recipe.quantize
+                    recipe.model, drafter=self.output, device=self.parallel.device, quantize=recipe.quantize
                 )
                 prompts = [
                     corpus.tokens[index][: corpus.prompt_lengths[index]].tolist()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from redraft.decoding.proposal import likeliest_tree, revised_guess
+from redraft.decoding.proposal import Proposal, likeliest_tree, revised_guess
 from redraft.decoding.speculative import Speculative
 from redraft.models.drafter import Drafter
 from redraft.training.drafter.batch import Batch, TargetParts, windows_of
@@ -24,7 +24,8 @@ def tokens_per_forward(
         if not (windows := windows_of(corpus, [index])):
             continue
         batch = Batch(drafter, target, corpus, windows)
-        shown, proposals = batch.copies, [[] for _ in batch.copies]
+        shown = batch.copies
+        proposals: list[Proposal] = [[] for _ in shown]
         for number in range(decoder.passes):
             if number:
                 shown = [revised_guess(*each, decoder.hybrid) for each in zip(proposals, shown, strict=True)]

@@ -1,0 +1,1 @@
+"""Finds checkpoints, and reads their weights, tokenizers and chat templates."""

@@ -1,7 +1,0 @@
-"""The step-by-step view of a decoding: live in the server's page, or saved as one file."""
-
-from redraft.playground.frames import Framer
-from redraft.playground.offers import offers
-from redraft.playground.recording import STATIC, Recording
-
-__all__ = ["STATIC", "Framer", "Recording", "offers"]

@@ -1,0 +1,1 @@
+"""How a linear module's weights are held and applied, in each format."""

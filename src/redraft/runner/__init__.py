@@ -1,0 +1,1 @@
+"""Runs a scheduled step on a device."""

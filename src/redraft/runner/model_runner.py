@@ -1,0 +1,129 @@
+"""Runs a packed step through the plain model, and hands each request its prediction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redraft.decoding.canvas import Floats, Ints
+from redraft.decoding.decoder import Prediction
+from redraft.decoding.spans import Span
+from redraft.engine.request import Request
+from redraft.kernels.sampling import Sampling, reduce_logits
+from redraft.models.ops import Ops
+from redraft.models.transformer import Transformer
+from redraft.runner.feature_cache import FeatureCache
+from redraft.runner.kv_cache import KVPool
+from redraft.runner.packing import PackedStep, pack_requests, row_bounds, unpack
+from redraft.utils.devices import check_device
+
+T = TypeVar("T")
+
+
+class ModelRunner:
+    name = "plain PyTorch"
+    ops_type = Ops
+    logits_at_once = 2**24
+
+    def __init__(self, model: Transformer, pool: KVPool) -> None:
+        self.model, self.pool, self.ops = model, pool, self.ops_type()
+        self.device, self.kv_tokens = pool.device, pool.tokens
+        self.states: WeakKeyDictionary[Request, Tensor] | None = None
+        self._features: WeakKeyDictionary[Request, FeatureCache] = WeakKeyDictionary()
+
+    def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
+        apart = {
+            request: self._with_features(request, span)
+            for request, span in batch
+            if request.cache == "features"
+        }
+        together = [(request, span) for request, span in batch if request not in apart]
+        predictions = self._together(together) if together else iter(())
+        return [apart.get(request) or next(predictions) for request, _ in batch]
+
+    def _together(self, batch: Sequence[tuple[Request, Span]]) -> Iterator[Prediction]:
+        step = pack_requests(batch)
+        try:
+            reduced, hidden = self.run(step)
+        except Exception:
+            check_device(self.device)
+            raise
+        if self.states is not None:
+            hidden = hidden.clone()  # a CUDA graph would write over it
+            for (request, _), rows in zip(batch, row_bounds(step.spans), strict=True):
+                self.states[request] = hidden[rows]
+        return unpack(reduced, step.spans)
+
+    def apply(self, function: Callable[["ModelRunner"], T]) -> T:
+        """How to reach the model, whether it is here or, under tensor parallelism, in other processes."""
+        return function(self)
+
+    def keep_states(self) -> None:
+        """From now on, `states` holds the final hidden states of each request's latest scored rows."""
+        self.states = WeakKeyDictionary()
+
+    def copy_slots(self, sources: Ints, targets: Ints) -> None:
+        self.pool.copy(sources, targets)
+
+    def sum_shards_with(self, total: Callable[[Tensor], Tensor]) -> None:
+        self.ops.sum_over_shards = total
+
+    @torch.no_grad()
+    def logits(self, step: PackedStep) -> Tensor:
+        """In a pool of its own, so that this never disturbs running requests."""
+        pool = type(self.pool)(self.model.config, len(step.tokens), self.device, self.pool.dtype)
+        hidden = self.hidden(step, pool)
+        return self.model.head(hidden).cpu() if self.model.scores else hidden
+
+    @torch.inference_mode()
+    def _with_features(self, request: Request, span: Span) -> Prediction:
+        canvas, step = request.canvas, pack_requests([(request, span)])
+        if request not in self._features:
+            self._features[request] = FeatureCache(
+                self.model, canvas.length, canvas.prompt_length, self.pool.dtype
+            )
+        # The paper's settings for Dream, and for LLaDA.
+        intervals = request.options.refresh_every or ((100, 8) if self.model.config.shift else (50, 7))
+        due = (request.steps % interval == 0 for interval in intervals)
+        hidden = self._features[request].hidden(self._to_device(step.tokens), self._beliefs(step), *due)
+        return next(
+            unpack(self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.with_entropy), [span])
+        )
+
+    @torch.inference_mode()
+    def run(self, step: PackedStep) -> tuple[Floats, Tensor]:
+        """The columns of a `Prediction`, and the hidden states that they come from."""
+        hidden = self.hidden(step)
+        return self.reduce(hidden, step.sampling, step.with_entropy), hidden
+
+    def hidden(self, step: PackedStep, pool: KVPool | None = None) -> Tensor:
+        """The final hidden states of the scored rows."""
+        fed = len(step.tokens)
+        integers = self._to_device(np.concatenate([step.tokens, step.positions, step.rows]))
+        tokens, positions, rows = integers.tensor_split([fed, 2 * fed])
+        kv = (pool or self.pool).for_step(step.spans, step.pages)
+        return self.model(tokens, self._beliefs(step), positions, kv, rows, self.ops)
+
+    def reduce(self, hidden: Tensor, sampling: Floats | None, with_entropy: bool) -> Floats:
+        reduced = torch.empty(6 if with_entropy else 4, len(hidden), device=self.device)
+        for rows in self.row_chunks(len(hidden)):
+            settings = None if sampling is None else Sampling(*self._to_device(sampling[:, rows]))
+            reduced[:, rows] = reduce_logits(
+                self.model.head(hidden[rows]), settings, self.model.config.mask_id, with_entropy
+            )
+        return reduced.cpu().numpy()
+
+    def row_chunks(self, rows: int) -> Iterator[slice]:
+        """Logits are made a few rows at a time, so that their memory does not grow with the batch."""
+        size = max(self.logits_at_once // self.model.config.vocab_size // 32, 1) * 32
+        return (slice(start, start + size) for start in range(0, rows * self.model.scores, size))
+
+    def _beliefs(self, step: PackedStep) -> Tensor | None:
+        """A masked position's token is the mask's, so only beliefs in between need the hybrid embedding."""
+        return self._to_device(step.beliefs) if (step.beliefs % 1).any() else None
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

@@ -1,0 +1,139 @@
+"""Puts a model, or one rank's shard of it, on a device: budgets memory, loads, and chooses a runner."""
+
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from redraft.checkpoint.model_loader import build_empty, load_model, read_tensors
+from redraft.checkpoint.shard import WHOLE, Shard
+from redraft.checkpoint.weights import RandomWeights, Weights
+from redraft.errors import RedraftError, require
+from redraft.kernels.quantization import BITS, Mode
+from redraft.models.config import ModelConfig
+from redraft.models.drafter import Drafter
+from redraft.models.families import Names
+from redraft.models.layers import ExpertLinear, Head, Linear, Router
+from redraft.quantization.linear import QuantizedLinear, mode_at
+from redraft.runner.draft_runner import DraftRunner
+from redraft.runner.kv_cache import KVPool, bytes_per_token
+from redraft.runner.model_runner import ModelRunner
+from redraft.runner.skewed_router import SkewedRouter
+from redraft.runner.warmup import fastest_runner
+from redraft.utils.devices import has_cpu_kernels, has_fast_bfloat16, usable_memory
+
+KV_SHARE = 0.6  # of the memory that the weights leave; activations need the rest
+
+
+@dataclass(frozen=True)
+class RunnerConfig:
+    config: ModelConfig
+    names: Names
+    device: torch.device
+    dtype: torch.dtype
+    mode: Mode | None
+    kv_tokens: int | None
+    max_batch: int
+    fused: bool
+    shard: Shard = WHOLE
+
+    @property
+    def activations(self) -> torch.dtype:
+        """The dtype of keys and values too. Plain PyTorch attends no faster in 16 bits on a CPU."""
+        narrow = self.dtype == torch.bfloat16 and (self.packs or self.device.type != "cpu")
+        return torch.bfloat16 if narrow else torch.float32
+
+    @property
+    def packs(self) -> bool:
+        return self.fused and has_cpu_kernels(self.device)
+
+    def pool_size(self) -> int:
+        """In tokens. A model that cannot fit is refused here, before any of it is read."""
+        config, device = self.shard.narrow(self.config), self.device
+        needed = weight_bytes(config, self.dtype, self.mode)
+        free = usable_memory(device) / (self.shard.ranks if device.type == "cpu" else 1)
+        if needed > free:
+            raise RedraftError(
+                f"the model needs {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB"
+                f"{' for each rank' if self.shard.ranks > 1 else ''}; {self._remedy(config, free)}"
+            )
+        room = int(free - needed) // bytes_per_token(config, self.activations)
+        tokens = self.kv_tokens or min(int(room * KV_SHARE), self.max_batch * config.context)
+        require(0 < tokens <= room, f"{device} has room for the KV of {room} tokens; use fewer kv_tokens")
+        return tokens
+
+    def load(self, weights: Weights, pool_size: int) -> ModelRunner:
+        device = self.device
+        model = load_model(
+            self.config,
+            self.names,
+            weights,
+            device,
+            self.dtype,
+            partial(self._finish, weights),
+            shard=self.shard,
+        )
+        model.requires_grad_(False)
+        if self.packs:
+            from redraft.runner.cpu_runner import CpuRunner, PanelKVPool  # Numba is slow to import
+
+            return CpuRunner(model, PanelKVPool(model.config, pool_size, device, self.activations))
+        runner = ModelRunner(model, KVPool(model.config, pool_size, device, self.activations))
+        fusing = self.fused and device.type == "cuda" and has_fast_bfloat16(device) and find_spec("triton")
+        return fastest_runner(runner) if fusing else runner
+
+    def load_drafter(self, drafter: Drafter, weights: Weights, target: ModelRunner) -> DraftRunner:
+        if target.model.config.tied:
+            head = target.model.embedding.weight.detach()
+        else:
+            [head] = read_tensors(self.config, self.names, weights, ["head.weight"], self.dtype)
+        with torch.device("meta"):
+            common_head = Head(head.shape[1], len(drafter.vocabulary))
+        common_head.load_state_dict({"weight": head[drafter.vocabulary]}, assign=True)
+        for path, module in list(drafter.named_modules()):
+            if isinstance(module, Linear):
+                drafter.set_submodule(path, self._for_drafting(module))
+        return DraftRunner(
+            drafter.to(self.device), self._for_drafting(common_head), head.to(self.device), target
+        )
+
+    def _for_drafting(self, module: Linear) -> nn.Module:
+        """A draft need not be exact, so on a CPU it is always made in int8."""
+        if self.packs:
+            from redraft.quantization.packed import Packed
+
+            return Packed(module, "int8")
+        return module.requires_grad_(False).to(self.device, self.activations)
+
+    def _finish(self, weights: Weights, path: str, module: nn.Module) -> nn.Module:
+        if isinstance(module, Router) and isinstance(weights, RandomWeights):
+            return SkewedRouter(module, path)
+        if not isinstance(module, Linear | ExpertLinear):
+            return module
+        mode = self.mode and mode_at(path, self.mode)
+        if self.packs:
+            from redraft.quantization.packed import Packed
+
+            return Packed(module, mode)
+        return QuantizedLinear(module, mode, self.activations) if mode else module
+
+    def _remedy(self, config: ModelConfig, free: float) -> str:
+        smaller: tuple[Mode, ...] = ("int8", "int4")
+        fitting = next(
+            (mode for mode in smaller if weight_bytes(config, self.dtype, mode) < 0.9 * free), None
+        )
+        remedy = (
+            f"try quantize={fitting}" if fitting else "no quantize mode would fit, so use a smaller model"
+        )
+        return remedy + (", or more GPUs with tensor_parallel" if self.device.type == "cuda" else "")
+
+
+def weight_bytes(config: ModelConfig, dtype: torch.dtype, mode: Mode | None) -> float:
+    model, total = build_empty(config), 0.0
+    for name, parameter in model.named_parameters(remove_duplicate=not mode):
+        path = name.rpartition(".")[0]
+        quantized = isinstance(model.get_submodule(path), Linear | ExpertLinear)
+        total += parameter.numel() * (BITS[mode_at(path, mode)] / 8 if mode and quantized else dtype.itemsize)
+    return total

@@ -1,0 +1,64 @@
+"""Puts the fast path on trial against the reference, since no two cards are alike."""
+
+import logging
+
+import numpy as np
+import torch
+
+from redraft.decoding.canvas import Canvas
+from redraft.decoding.grid import BlockGrid
+from redraft.decoding.spans import Span
+from redraft.runner.model_runner import ModelRunner
+from redraft.runner.packing import PackedStep, pack
+
+log = logging.getLogger(__name__)
+
+# The typical row's relative error. Rounding alone stays well below these; a wrong kernel gives about 1.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+
+
+def fastest_runner(reference: ModelRunner) -> ModelRunner:
+    try:
+        return _tried(reference)
+    except Exception as error:  # whatever a driver or compiler may raise, the reference still runs
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        log.warning("the fast GPU path failed its check (%s), so plain PyTorch is used", cause)
+        return reference
+
+
+@torch.inference_mode()
+def _tried(reference: ModelRunner) -> ModelRunner:
+    from redraft.runner.triton_runner import TritonRunner  # needs Triton
+
+    fused, step = TritonRunner(reference.model, reference.pool), _trial_step(reference)
+    reduced, _ = fused.run(step)
+    with fused.on_device():
+        hidden = fused.forward(fused.stage(step))[: len(step.rows)].float()  # on the inputs just sent
+    expected = reference.hidden(step)
+
+    error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75).item()
+    if not error <= TOLERANCE[fused.dtype]:
+        raise ArithmeticError(f"hidden states differ by {error:.2%}")
+    if not fused.model.scores:
+        return fused
+    # From the same hidden states, a near tie may still fall the other way.
+    expected_reduced = reference.reduce(hidden, step.sampling, with_entropy=False)
+    agreeing = np.isclose(reduced[1:4:2], expected_reduced[1::2], rtol=0.1) & (
+        reduced[:4:2] == expected_reduced[::2]
+    )
+    if agreeing.mean() < 0.75:
+        raise ArithmeticError(f"only {agreeing.mean():.0%} of predictions agree")
+    return fused
+
+
+def _trial_step(runner: ModelRunner) -> PackedStep:
+    """Random tokens in blocks of 8, some of them soft and some sampled, with a few slots of padding."""
+    config, rng = runner.model.config, np.random.default_rng(0)
+    length, grid = min(29, runner.kv_tokens), BlockGrid(8, 0)
+    positions = np.arange(length)
+    canvas = Canvas(rng.integers(config.vocab_size, size=length).tolist(), length, grid, 0)
+    if config.mask_id is not None:
+        canvas.beliefs[::3] = 0.6
+    step = pack([canvas], [Span(0, length, grid.end(positions).clip(max=length), positions)], [[0]])
+    sampling = np.stack([positions % 2, np.full(length, 0.9), positions % 3 * 20, positions * 1000])
+    return step._replace(sampling=sampling.astype(np.float32))

@@ -1,0 +1,1 @@
+"""Checks of settings, files, devices and identities, which every other package uses."""

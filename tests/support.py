@@ -66,7 +66,7 @@ def load_shard(folder, rank, ranks, device="cpu"):
         torch.float32,
         shard=Shard(rank, ranks),
     )
-    return ModelRunner(model.requires_grad_(False), KVPool(model.config, 64, device, torch.float32))
+    return ModelRunner(model.requires_grad_(False), KVPool(model.config, 29, device, torch.float32))
 
 
 @cache

@@ -41,14 +41,12 @@ class EngineSettings:
         check_range(self, "tensor_parallel kv_tokens max_batch", 1)
 
 
-def build_engine(checkpoint: Checkpoint, settings: EngineSettings, weights: Weights | None = None) -> Engine:
+def build_engine(
+    checkpoint: Checkpoint, settings: EngineSettings, weights: Weights | None = None
+) -> tuple[Engine, RunnerConfig]:
     """Whatever can be refused without the checkpoint's weights is, before they are downloaded."""
-    config, device, mode, ranks = (
-        checkpoint.config,
-        pick_device(settings.device),
-        settings.quantize,
-        settings.tensor_parallel,
-    )
+    config, device = checkpoint.config, pick_device(settings.device)
+    mode, ranks = settings.quantize, settings.tensor_parallel
     require(
         mode != "fp8" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)),
         f"fp8 needs an Ada, Hopper or later GPU, which {device} is not; use int8",
@@ -82,11 +80,9 @@ def build_engine(checkpoint: Checkpoint, settings: EngineSettings, weights: Weig
         runner = TensorParallelRunner(runner_config, weights, ranks)
     else:
         runner = runner_config.load(weights, runner_config.pool_size())
-        drafter = (
-            runner_config.load_drafter(stored_drafter.load(checkpoint), weights, runner)
-            if stored_drafter
-            else None
-        )
+        if stored_drafter:
+            drafter = runner_config.load_drafter(stored_drafter.load(checkpoint), weights, runner)
+            drafter.digest = stored_drafter.digest
     shares = settings.prefix_cache and config.attention == "block_causal"
     scheduler = Scheduler(
         runner.kv_tokens,
@@ -95,7 +91,7 @@ def build_engine(checkpoint: Checkpoint, settings: EngineSettings, weights: Weig
         CACHED_PREFIXES * shares,
         runner.copy_slots,
     )
-    return Engine(runner, scheduler, runner_config.dtype, drafter)
+    return Engine(runner, scheduler, drafter), runner_config
 
 
 def _pick_dtype(

@@ -1,5 +1,6 @@
 """The public entry point."""
 
+import gc
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from redraft.engine_setup import EngineSettings, build_engine
 from redraft.errors import require
 from redraft.models.config import Attention, Grid
 from redraft.runner.packing import pack_text
-from redraft.utils.devices import describe_machine
+from redraft.utils.devices import describe_machine, return_freed_memory
 from redraft.utils.settings import build
 
 # Raw text, token ids, or a conversation for the chat template.
@@ -56,14 +57,30 @@ class LLM:
             self.checkpoint = describe_checkpoint(model, revision=revision, **traits)
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
         self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
-        self.engine = build_engine(self.checkpoint, engine_settings, weights)
+        self.engine, runner_config = build_engine(self.checkpoint, engine_settings, weights)
         self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
-        self.device, self.dtype = self.engine.runner.device, self.engine.dtype
+        self.device, self.dtype = runner_config.device, runner_config.dtype
         self.tensor_parallel = engine_settings.tensor_parallel
 
     @property
     def machine(self) -> dict[str, str]:
         return describe_machine(self.device)
+
+    @property
+    def drafter_digest(self) -> str | None:
+        return self.engine.drafter.digest if self.engine.drafter else None
+
+    def close(self) -> None:
+        """Frees the model's memory and ends any processes that hold it. Later calls are refused."""
+        self.engine.close()
+        gc.collect()  # the layers' hooks and closures refer to one another
+        return_freed_memory()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
         """One result for each prompt, in order. A bad prompt is refused before any is decoded."""

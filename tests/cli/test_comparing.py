@@ -41,7 +41,7 @@ def own(redraft):
 
 def test_the_result_names_its_grader_and_each_items_answers(own, redraft):
     assert "1 question. Graded by contains: " in own("--output", "own.json").out
-    assert json.loads(Path("own.json").read_text())["eval_config"]["grader"] == "contains"
+    assert json.loads(Path("own.json").read_text())["exam"]["grader"] == "contains"
     redraft(*WORDS, "--output", "out.json")
     assert [(each["expected"], each["extracted"]) for each in runs()[0]["outcomes"]] == [
         (answer, answer) for answer in ("35", "11", "52")

@@ -1,18 +1,21 @@
 """The fused step against the plain one, on a GPU or under Triton's interpreter. Needs no pytest."""
 
+import tempfile
 from functools import cache, partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
 from gpu.kernel_checks import DEVICE, MODES
-from redraft import LLM
+from redraft import LLM, Options
+from redraft.decoding.tree import ROOT, DraftTree
 from redraft.kernels.sampling import reduce_logits
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import pack_text
 from redraft.runner.triton_runner import TritonRunner
 from redraft.runner.warmup import fastest_runner
-from support import FAMILIES, GOLDEN, load_shard, mixed_jobs, run
+from support import FAMILIES, GOLDEN, load_shard, mixed_jobs, random_llama, run
 from traces import TRACES, check_trace
 
 ON_GPU = DEVICE.type == "cuda"
@@ -30,13 +33,16 @@ def fused_llm(family, **settings):
 
 
 def passes_its_trial(family, dtype, quantize):
-    plain = unpacked_llm(family, dtype=dtype, quantize=quantize).engine.runner
+    plain = unpacked_llm(
+        family, dtype=dtype, quantize=quantize, kv_tokens=None if ON_GPU else 29
+    ).engine.runner
     assert isinstance(fastest_runner(plain), TritonRunner)
 
 
 def shard_equals_the_plain_one(rank):
     """Doubling stands in for the sum over ranks, which both paths must take at the same places."""
-    fused = fastest_runner(plain := load_shard(GOLDEN / "llada2_moe", rank, 2, DEVICE))
+    plain = load_shard(GOLDEN / "llada2_moe", rank, 2, DEVICE)
+    fused = fastest_runner(plain)
     assert isinstance(fused, TritonRunner)
     fused.sum_shards_with(lambda part: 2 * part)
     step = pack_text(range(11), plain.model.config)
@@ -45,6 +51,42 @@ def shard_equals_the_plain_one(rank):
         torch.testing.assert_close(
             fused.forward(fused.stage(step))[:11], plain.hidden(step), atol=1e-3, rtol=0
         )
+
+
+def serves_from_the_graphs_that_it_prepared():
+    llm = unpacked_llm("sdar", prefix_cache=False)
+    jobs = [(prompt, Options(max_tokens=4, decoder="vanilla:steps=1")) for prompt in ([1] * 3, [2] * 9)]
+    expected = run(llm, jobs)
+    llm.engine.runner = runner = TritonRunner(llm.engine.runner.model, llm.engine.runner.pool)
+    runner.prepare_to_serve(32)
+    with (
+        patch.object(runner, "_capture", side_effect=AssertionError),
+        patch("redraft.runner.triton_runner.StepBuffers", side_effect=AssertionError),
+    ):
+        assert run(llm, jobs) == expected
+
+
+def drafts_as_the_plain_path_decodes():
+    with tempfile.TemporaryDirectory() as folder:
+        random_llama(Path(folder))
+        llm = LLM(folder, device=DEVICE, fused=False, prefix_cache=False)
+    prompt, options = [5, 6, 7] * 9, {"max_tokens": 64 if ON_GPU else 6, "ignore_eos": True}
+    [expected] = llm.generate([prompt], decoder="autoregressive", **options)
+    llm.engine.runner = TritonRunner(llm.engine.runner.model, llm.engine.runner.pool)
+    # A wrong branch first, so that the right one's keys and values must be moved.
+    right = expected.token_ids
+    request = llm.request(prompt, Options(decoder="speculative:adaptive=false", **options))
+    llm.engine.add(request)
+    llm.engine.step()
+    tree = DraftTree()
+    for parent, token in [(ROOT, right[1] ^ 1), (ROOT, right[1]), (0, right[2]), (1, right[2])]:
+        tree.add(parent, token, 0.5)
+    vars(request.read.tree).update(vars(tree))
+    llm.engine.step()
+    assert request.canvas.path == [1, 3]
+    while llm.engine.step():
+        pass
+    assert request.result().token_ids == right
 
 
 def well_conditioned(llm, jobs):
@@ -86,6 +128,8 @@ if ON_GPU:
     traces, batches = TRACES, [(family, 24) for family in FAMILIES]
 
 CHECKS = {
+    "serving": serves_from_the_graphs_that_it_prepared,
+    "drafting": drafts_as_the_plain_path_decodes,
     **{f"trace-{name}": partial(check_trace, name, fused_llm) for name in traces},
     **{"trial-{}-{}-{}".format(*case): partial(passes_its_trial, *case) for case in trials},
     **{f"shard-{rank}": partial(shard_equals_the_plain_one, rank) for rank in range(not ON_GPU, 2)},

@@ -27,7 +27,7 @@ class Worker:
     def load(self, settings: dict[str, Any]) -> tuple[Any, ...]:
         self.llm = LLM(**settings)
         self.active: dict[int, Request] = {}
-        return self.llm.dtype, self.llm.device, self.llm.max_batch, self.llm.machine
+        return self.llm.dtype, self.llm.device, self.llm.max_batch, self.llm.machine, self.llm.drafter_digest
 
     def reset_prefix_cache(self) -> None:
         self.llm.reset_prefix_cache()
@@ -75,7 +75,7 @@ class Cluster:
         if (drafter := settings.get("drafter")) and Path(drafter).expanduser().is_dir():
             settings["drafter"] = str(Path(drafter).expanduser().resolve())
         loading = [worker.load.remote(settings) for worker in self.workers]
-        self.dtype, self.device, self.max_batch, self.machine = _get(loading)[0]
+        self.dtype, self.device, self.max_batch, self.machine, self.drafter_digest = _get(loading)[0]
 
     def reset_prefix_cache(self) -> None:
         _get([worker.reset_prefix_cache.remote() for worker in self.workers])

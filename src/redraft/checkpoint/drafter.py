@@ -1,5 +1,6 @@
 """A drafter's folder: finding it, matching it to its target, and reading and writing its weights."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from redraft.kernels.quantization import Quantized, quantize
 from redraft.models.drafter import Drafter
 from redraft.models.transformer import rope_frequencies
 from redraft.utils.files import read_json, replacing, write_json
+from redraft.utils.identity import DIGEST_PREFIX
 
 CONFIG_FILE, WEIGHTS_FILE = "drafter.json", "drafter.safetensors"
 DRAFTER_VERSION = 1
@@ -49,6 +51,10 @@ class StoredDrafter:
         for key in ("target", "target_shape", "target_weights", "layers", "slots"):
             require(key in config, f"{folder / CONFIG_FILE} lacks {key}; restore it")
         return cls(folder, config)
+
+    @property
+    def digest(self) -> str:
+        return DIGEST_PREFIX + hashlib.sha256((self.folder / WEIGHTS_FILE).read_bytes()).hexdigest()
 
     def may_fit(self, target: Checkpoint) -> bool:
         """Which needs no weights, so that most models are ruled out before they are downloaded or read."""

@@ -2,6 +2,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,6 +48,7 @@ def serve(
 
 def _warm_up(llm: "LLM") -> None:
     """Does once what a first client would wait for: compiling the decoder's kernels and the chat template."""
+    llm.engine.runner.apply(methodcaller("prepare_to_serve", llm.engine.scheduler.step_tokens))
     llm.generate([[0] * 4], max_tokens=8, ignore_eos=True)
     with suppress(RedraftError):  # the model may have no template, or one that wants other messages
         llm.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])

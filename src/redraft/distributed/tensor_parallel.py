@@ -57,7 +57,7 @@ class TensorParallelRunner:
     ) -> None:
         self.ranks: list[Rank] = []
         meeting, count = tempfile.TemporaryDirectory(prefix="redraft-"), len(devices)
-        self.close = weakref.finalize(self, _end, self.ranks, meeting)
+        self._end_ranks = weakref.finalize(self, _end, self.ranks, meeting)
         try:
             self.ranks.extend(_start(count, meeting.name) for _ in devices)
             shards = [
@@ -67,6 +67,9 @@ class TensorParallelRunner:
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        self._end_ranks()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
         step = pack_requests(batch)

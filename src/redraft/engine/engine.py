@@ -3,19 +3,16 @@ import time
 from collections.abc import Callable, Iterable
 
 import numpy as np
-import torch
 
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.proposal import Proposal
 from redraft.decoding.spans import Span
-from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.draft_budget import DraftBudget
+from redraft.engine.interfaces import Executor, Proposer
 from redraft.engine.interrupts import interrupts_deferred
 from redraft.engine.request import Request
 from redraft.engine.scheduler import Scheduler
 from redraft.errors import EngineLost, KVLost
-from redraft.runner.draft_runner import DraftRunner
-from redraft.runner.model_runner import ModelRunner
 
 Batch = list[tuple[Request, Span]]
 
@@ -23,18 +20,29 @@ Batch = list[tuple[Request, Span]]
 class Engine:
     """The one loop. Any thread may add requests and call `step`, which advances everyone's."""
 
-    def __init__(
-        self,
-        runner: ModelRunner | TensorParallelRunner,
-        scheduler: Scheduler,
-        dtype: torch.dtype,
-        drafter: DraftRunner | None,
-    ) -> None:
-        self.runner, self.scheduler, self.dtype, self.drafter = runner, scheduler, dtype, drafter
+    def __init__(self, runner: Executor, scheduler: Scheduler, drafter: Proposer | None) -> None:
+        self._runner: Executor | None = runner
+        self.scheduler, self.drafter = scheduler, drafter
         self.budget = DraftBudget(runner.device.type)
         self.lock = threading.RLock()
         self._stepping = False
         self._cancelled: list[Request] = []
+
+    @property
+    def runner(self) -> Executor:
+        if not self._runner:
+            raise EngineLost("this model has been closed; load it again")
+        return self._runner
+
+    @runner.setter
+    def runner(self, runner: Executor) -> None:
+        self._runner = runner
+
+    def close(self) -> None:
+        with self.lock:
+            if self._runner:
+                self._runner.close()
+            self._runner = self.drafter = None
 
     def add(self, request: Request) -> None:
         with self.lock:
@@ -129,10 +137,7 @@ class Engine:
     def _propose(self, requests: list[Request]) -> list[Proposal]:
         assert self.drafter
         start = time.perf_counter()
-        try:
-            proposals = self.drafter.propose(requests)
-        except torch.OutOfMemoryError:  # the target can do without
-            return [[] for _ in requests]
+        proposals = self.drafter.propose(requests)
         self.budget.drafter.observe(len(requests), time.perf_counter() - start)
         return proposals
 

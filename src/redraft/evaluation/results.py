@@ -65,7 +65,7 @@ def read_results(path: Path) -> Results:
         results["format_version"] in (1, RESULTS_VERSION), f"{path} was written by a later Redraft; upgrade"
     )
     try:
-        asked = {key: results["eval_config"][key] for key in ("style", "shots", "raw")}
+        asked = {key: results["exam"][key] for key in ("style", "shots", "raw")}
         for run in results["runs"]:
             run.setdefault("settings", asked)
             run["metrics"] = summarise(run["outcomes"])

@@ -1,5 +1,7 @@
 """Fixed buffers for each size of step, since a CUDA graph replays fixed shapes at fixed addresses."""
 
+import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,19 @@ def bucket_of(step: PackedStep, tiles: Ints) -> Bucket:
     return Bucket(
         positions, min(_round_up(len(step.rows), 32), positions), 1 << (len(tiles) - 1).bit_length()
     )
+
+
+def serving_buckets(most_positions: int, tile_size: int) -> list[Bucket]:
+    """For each number of positions, one that holds any step, and one with only the tiles of whole blocks."""
+    buckets = set()
+    for positions in {_round_up(size, 16) for size in range(16, most_positions + 16, 16)}:
+        for tiles in (positions, 2 * -(-positions // min(tile_size, 32))):
+            buckets.add(Bucket(positions, positions, 1 << (tiles - 1).bit_length()))
+    return sorted(buckets, reverse=True)  # the largest first, whose memory the others then reuse
+
+
+def smallest_holding(needed: Bucket, buckets: Iterable[Bucket]) -> Bucket | None:
+    return min((bucket for bucket in buckets if all(map(operator.ge, bucket, needed))), default=None)
 
 
 def _round_up(size: int, least: int) -> int:
@@ -57,13 +72,18 @@ class StepBuffers:
         self.hidden = torch.empty(rows, hidden_size, device=device, dtype=dtype)
         self._returned = torch.zeros(6, rows, pin_memory=pinned)
 
+    def clear(self) -> None:
+        """To padding, which has no slot, and so writes no keys or values."""
+        self._staged.numpy().fill(0)
+        self._host[3].fill(-1)
+
     def load(self, step: PackedStep, tiles: Ints) -> None:
         tokens, beliefs, positions, slots, visible, ancestors, rows, sampling, tile_table = self._host
         fed, scored = len(step.tokens), len(step.rows)
-        self._staged.numpy().fill(0)
+        self.clear()
         tokens[:fed], positions[:fed], rows[:scored] = step.tokens, step.positions, step.rows
         beliefs.view(np.float32)[:fed] = step.beliefs
-        slots[:fed], slots[fed:] = slots_of(step.spans, step.pages), -1
+        slots[:fed] = slots_of(step.spans, step.pages)
         np.concatenate([span.visible for span in step.spans], out=visible[:fed])
         if any(span.tree for span in step.spans):
             ancestors[:fed] = np.concatenate([span.ancestors() for span in step.spans])

@@ -17,6 +17,8 @@ from redraft.runner.packing import sampling_of
 
 
 class DraftRunner:
+    digest = ""
+
     def __init__(self, drafter: Drafter, common_head: nn.Module, head: Tensor, target: ModelRunner) -> None:
         """`common_head` is the target's for the drafter's vocabulary, and `head` all of its weights."""
         self.drafter, self.common_head, self.head, self.target = drafter, common_head, head, target
@@ -30,8 +32,14 @@ class DraftRunner:
         """The slots' own keys and values lie where the target will next write the root's and the draft's."""
         return request.canvas.final - 1 + self.drafter.slots <= len(request.pages) * PAGE
 
-    @torch.inference_mode()
     def propose(self, requests: Sequence[Request]) -> list[Proposal]:
+        try:
+            return self._propose(requests)
+        except torch.OutOfMemoryError:  # the target can do without
+            return [[] for _ in requests]
+
+    @torch.inference_mode()
+    def _propose(self, requests: Sequence[Request]) -> list[Proposal]:
         drafter, states, slots = self.drafter, self.target.states, self.drafter.slots
         assert states is not None
         roots = [request.canvas.final - 1 for request in requests]

@@ -61,6 +61,13 @@ class ModelRunner:
         """How to reach the model, whether it is here or, under tensor parallelism, in other processes."""
         return function(self)
 
+    def close(self) -> None:
+        """The scheduler still refers to this object, so the tensors are let go by name."""
+        del self.model, self.pool
+
+    def prepare_to_serve(self, most_positions: int) -> None:
+        """Does now whatever would otherwise hold up a step when its size is first met."""
+
     def keep_states(self) -> None:
         """From now on, `states` holds the final hidden states of each request's latest scored rows."""
         self.states = WeakKeyDictionary()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from redraft.decoding.canvas import Floats, Ints
 from redraft.kernels.gpu import attention, reduce
 from redraft.kernels.sampling import Sampling
 from redraft.models.transformer import Transformer
-from redraft.runner.buckets import Bucket, StepBuffers, bucket_of
+from redraft.runner.buckets import Bucket, StepBuffers, bucket_of, serving_buckets, smallest_holding
 from redraft.runner.kv_cache import KVPool
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import PackedStep, tiles_of
@@ -32,6 +32,7 @@ class TritonRunner(ModelRunner):
         self._tile_size = attention.tile_positions(model.config.heads, model.config.kv_heads)
         self.page_table = torch.empty(2**20, dtype=torch.int32, device=self.device)
         self._pages_sent: Ints = np.zeros(0, np.int64)
+        self._serving = False
         self._buckets: dict[Bucket, StepBuffers] = {}
         self._launches: dict[StepBuffers, Callable[[], object]] = {}
 
@@ -52,9 +53,9 @@ class TritonRunner(ModelRunner):
     def run(self, step: PackedStep) -> tuple[Floats, Tensor]:
         with self.on_device():
             buffers = self.stage(step)
-            if buffers not in self._launches:
+            if buffers not in self._launches and not self._serving:
                 self._launches[buffers] = self._capture(buffers)
-            self._launches[buffers]()
+            self._launches.get(buffers, partial(self._launch, buffers))()
             return buffers.read(len(step.rows)), buffers.hidden[: len(step.rows)]
 
     @property
@@ -69,10 +70,31 @@ class TritonRunner(ModelRunner):
         self._send_page_table(np.concatenate(step.pages))
         tiles = tiles_of(step.spans, step.pages, self._tile_size)[:, :3]
         bucket = bucket_of(step, tiles)
+        if self._serving and bucket not in self._buckets:
+            bucket = smallest_holding(bucket, self._buckets) or bucket
+        buffers = self._buffers(bucket)
+        buffers.load(step, tiles)
+        return buffers
+
+    def _buffers(self, bucket: Bucket) -> StepBuffers:
         if bucket not in self._buckets:
             self._buckets[bucket] = StepBuffers(bucket, self.device, self._kept_width, self.dtype)
-        self._buckets[bucket].load(step, tiles)
         return self._buckets[bucket]
+
+    @torch.inference_mode()
+    def prepare_to_serve(self, most_positions: int) -> None:
+        """Captures a graph for each size of step, on padding alone. From then on none is captured, since that
+        stalls every client: a step takes the smallest graph that holds it."""
+        with self.on_device():
+            for bucket in serving_buckets(min(most_positions, LARGEST_GRAPH), self._tile_size):
+                buffers = self._buffers(bucket)
+                buffers.clear()
+                self._launches[buffers] = self._capture(buffers)
+        self._serving = True
+
+    def close(self) -> None:
+        self._forget_graphs()
+        super().close()
 
     def _send_page_table(self, pages: Ints) -> None:
         """Outside the graphs, since its length follows the contexts' and not the step's."""
@@ -84,16 +106,16 @@ class TritonRunner(ModelRunner):
         self.page_table[: len(pages)] = torch.from_numpy(pages.astype(np.int32))
         self._pages_sent = pages
 
+    def _launch(self, buffers: StepBuffers) -> None:
+        buffers.send()
+        hidden = self.forward(buffers)
+        if self.states is not None:
+            buffers.hidden.copy_(hidden)
+        buffers.fetch()
+
     def _capture(self, buffers: StepBuffers) -> Callable[[], object]:
         """Running a step twice is harmless: it writes the same keys and values again."""
-
-        def launch() -> None:
-            buffers.send()
-            hidden = self.forward(buffers)
-            if self.states is not None:
-                buffers.hidden.copy_(hidden)
-            buffers.fetch()
-
+        launch = partial(self._launch, buffers)
         if self.graph_memory is None or len(buffers.tokens) > LARGEST_GRAPH:
             return launch
         launch()  # compiles the kernels, which cannot happen during a capture

@@ -1,6 +1,7 @@
 """Puts the fast path on trial against the reference, since no two cards are alike."""
 
 import logging
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,13 +9,18 @@ import torch
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.grid import BlockGrid
 from redraft.decoding.spans import Span
+from redraft.engine.pages import pages_for
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import PackedStep, pack
+
+if TYPE_CHECKING:
+    from redraft.runner.triton_runner import TritonRunner
 
 log = logging.getLogger(__name__)
 
 # The typical row's relative error. Rounding alone stays well below these; a wrong kernel gives about 1.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+TRIAL_LENGTHS = (29, 61, 125, 509)  # one for each range of sizes that has its own kernels or tiles
 
 
 def fastest_runner(reference: ModelRunner) -> ModelRunner:
@@ -30,7 +36,15 @@ def fastest_runner(reference: ModelRunner) -> ModelRunner:
 def _tried(reference: ModelRunner) -> ModelRunner:
     from redraft.runner.triton_runner import TritonRunner  # needs Triton
 
-    fused, step = TritonRunner(reference.model, reference.pool), _trial_step(reference)
+    fused = TritonRunner(reference.model, reference.pool)
+    for length in sorted(
+        {min(each, reference.kv_tokens, reference.model.config.context) for each in TRIAL_LENGTHS}
+    ):
+        _compare(fused, reference, _trial_step(reference, length))
+    return fused
+
+
+def _compare(fused: "TritonRunner", reference: ModelRunner, step: PackedStep) -> None:
     reduced, _ = fused.run(step)
     with fused.on_device():
         hidden = fused.forward(fused.stage(step))[: len(step.rows)].float()  # on the inputs just sent
@@ -40,7 +54,7 @@ def _tried(reference: ModelRunner) -> ModelRunner:
     if not error <= TOLERANCE[fused.dtype]:
         raise ArithmeticError(f"hidden states differ by {error:.2%}")
     if not fused.model.scores:
-        return fused
+        return
     # From the same hidden states, a near tie may still fall the other way.
     expected_reduced = reference.reduce(hidden, step.sampling, with_entropy=False)
     agreeing = np.isclose(reduced[1:4:2], expected_reduced[1::2], rtol=0.1) & (
@@ -48,17 +62,19 @@ def _tried(reference: ModelRunner) -> ModelRunner:
     )
     if agreeing.mean() < 0.75:
         raise ArithmeticError(f"only {agreeing.mean():.0%} of predictions agree")
-    return fused
 
 
-def _trial_step(runner: ModelRunner) -> PackedStep:
+def _trial_step(runner: ModelRunner, length: int) -> PackedStep:
     """Random tokens in blocks of 8, some of them soft and some sampled, with a few slots of padding."""
     config, rng = runner.model.config, np.random.default_rng(0)
-    length, grid = min(29, runner.kv_tokens), BlockGrid(8, 0)
-    positions = np.arange(length)
+    grid, positions = BlockGrid(8, 0), np.arange(length)
     canvas = Canvas(rng.integers(config.vocab_size, size=length).tolist(), length, grid, 0)
     if config.mask_id is not None:
         canvas.beliefs[::3] = 0.6
-    step = pack([canvas], [Span(0, length, grid.end(positions).clip(max=length), positions)], [[0]])
+    step = pack(
+        [canvas],
+        [Span(0, length, grid.end(positions).clip(max=length), positions)],
+        [range(pages_for(length))[::-1]],
+    )
     sampling = np.stack([positions % 2, np.full(length, 0.9), positions % 3 * 20, positions * 1000])
     return step._replace(sampling=sampling.astype(np.float32))

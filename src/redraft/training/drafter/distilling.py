@@ -1,6 +1,5 @@
 """Has the target write a run's corpus, a shard at a time, so that an interrupted run loses at most one."""
 
-import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -80,8 +79,7 @@ def write_corpus(
                         bar.update(task, advance=1, description="answering prompts")
                     save_shard(shards[number], answers, layers)
                 bar.remove_task(task)
-            del llm, writer
-            gc.collect()  # training needs the model's memory
+            llm.close()  # training needs its memory
         parallel.any(False)  # waits for the others
     return shards
 

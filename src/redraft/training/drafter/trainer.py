@@ -13,7 +13,7 @@ from rich.progress import Progress as ProgressBar
 from torch import Tensor
 
 from redraft.checkpoint.checkpoint import describe_checkpoint
-from redraft.checkpoint.drafter import WEIGHTS_FILE, choose_drafter, save_drafter
+from redraft.checkpoint.drafter import choose_drafter, save_drafter
 from redraft.checkpoint.identity import model_identity
 from redraft.checkpoint.weights import StoredWeights
 from redraft.decoding.speculative import Speculative
@@ -57,9 +57,7 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         layers = tuple(earlier.config["layers"]) if earlier else layers
 
         contents = model_identity(target) | {"data": digest(prompts)}
-        self.open_output(
-            **contents, start_from=earlier and digest((earlier.folder / WEIGHTS_FILE).read_bytes())
-        )
+        self.open_output(**contents, start_from=earlier and earlier.digest)
         made_with = {
             key: getattr(recipe, key) for key in ("prompts_to_write", "answer_tokens", "quantize", "seed")
         }

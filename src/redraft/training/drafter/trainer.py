@@ -66,9 +66,8 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         )
         self.corpus = Corpus(shards, layers)
 
-        order = np.random.default_rng(recipe.seed).permutation(len(self.corpus)).tolist()
-        held = min(math.ceil(HELD_OUT_SHARE * len(order)), MOST_HELD_OUT)
-        self.held_out, self.windows = order[:held], windows_of(self.corpus, order[held:])
+        self.held_out, trained_on = split_corpus(self.corpus, recipe.seed)
+        self.windows = windows_of(self.corpus, trained_on)
         require(self.windows, f"{target.name} ended every answer at once, so there is nothing to learn from")
         self._shuffled = lru_cache(2)(self._shuffle)
 
@@ -134,13 +133,12 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         save_drafter(self.output, self.drafter, weights, self.target, {"training": [*self.earlier_runs, run]})
 
     def validate(self) -> dict[str, float]:
+        held_out, decoder = self.held_out[:VALIDATED], Speculative()
         with self.autocast():
-            held_out = self.held_out[:VALIDATED]
-            return {
-                "tokens_per_forward": tokens_per_forward(
-                    self.drafter, self.parts, self.corpus, held_out, Speculative()
-                )
-            }
+            [speed] = tokens_per_forward(
+                self.drafter, self.parts, self.corpus, held_out, [decoder.rows], decoder.passes
+            )
+        return {"tokens_per_forward": speed}
 
     def closing_report(self) -> list[str]:
         """Decodes with the files just written, so that what is measured is what is served."""
@@ -167,6 +165,13 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
                     f"{recipe.corpus or Path(self.output, 'corpus')}.",
                 ]
         return lines
+
+
+def split_corpus(corpus: Corpus, seed: int) -> tuple[list[int], list[int]]:
+    """The answers held out, and the rest."""
+    order = np.random.default_rng(seed).permutation(len(corpus)).tolist()
+    held = min(math.ceil(HELD_OUT_SHARE * len(order)), MOST_HELD_OUT)
+    return order[:held], order[held:]
 
 
 def _decoded_per_forward(llm: LLM, prompts: list[list[int]], max_tokens: int, decoder: Speculative) -> float:

@@ -1,9 +1,9 @@
 """What all decoders share. A decoder is a generator: it yields a `Read`, is sent the model's `Prediction`,
 and edits its canvas."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,17 @@ UNREAD = np.zeros(0, np.float32)
 
 
 class Read(NamedTuple):
+    """What a decoder asks of one forward. Where a field is None, the model's own way holds."""
+
     window: range  # the positions being decoded
     positions: Ints  # those of them to predict, ascending
-    tree: DraftTree | None = (
-        None  # drafts to check as well, each node of which adds an entry to the prediction
-    )
+    tree: DraftTree | None = None  # drafts to check too; each node adds an entry to the prediction
+    # Under either, the text before the window is causal. An open window's positions all see one another.
+    attention: Literal["causal", "open"] | None = None
+    shift: bool | None = None  # whether a position is predicted by the output of the one before
+    keep_kv: bool = True  # whether later reads may reuse the window's KV. An open window's never is.
+    # By the prediction's entry, the only tokens that may be chosen there: a bit each, the lowest first.
+    allowed: Mapping[int, bytes] | None = None
 
 
 class Prediction(NamedTuple):
@@ -87,7 +93,10 @@ class Decoder:
             canvas.commit(first, prediction.tokens, prediction.confidence)
 
     def __str__(self) -> str:
-        settings = ",".join(f"{key}={str(value).lower()}" for key, value in asdict(self).items())
+        settings = ",".join(
+            f"{key}={value if isinstance(value, str) else str(value).lower()}"
+            for key, value in asdict(self).items()
+        )
         return f"{self.name}:{settings}" if settings else self.name
 
 

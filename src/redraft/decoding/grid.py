@@ -18,3 +18,6 @@ class BlockGrid(NamedTuple):
 
     def start(self, position: int) -> int:
         return max(self.end(position) - self.size, 0)
+
+
+CAUSAL = BlockGrid(1, 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.decoder import Read
+from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.tree import DraftTree
 
 Cache = Literal["none", "prefix", "dual", "features"]
@@ -20,6 +21,8 @@ class Span(NamedTuple):
     visible: Ints  # each fed position attends to the positions below this
     rows: Ints  # the fed positions whose outputs are scored; none in a prefill
     tree: DraftTree | None = None  # its nodes are the last of the fed positions
+    grid: BlockGrid | None = None  # the blocks that attend as one; None makes the whole span one block
+    open_from: int | None = None  # the positions from here on are one block, whatever the grid
 
     def ancestors(self) -> Ints:
         """For each fed position, the keys from `visible` on that it attends to as well, as bits."""
@@ -28,6 +31,21 @@ class Span(NamedTuple):
             bits[-len(self.tree) :] = self.tree.ancestors
         return bits
 
+    def positions(self) -> Ints:
+        """Where in the text each fed position stands. A draft's node stands at its depth below the root."""
+        positions = np.arange(self.start, self.stop)
+        if self.tree:
+            positions[-len(self.tree) :] = self.rows[0] + np.array(self.tree.depths)
+        return positions
+
+    def block_starts(self) -> Ints:
+        """Where each fed position's block starts. A sliding window reaches back from there."""
+        positions = self.positions()
+        if not self.grid:
+            return np.full_like(positions, self.start)
+        starts = np.maximum(self.grid.end(positions) - self.grid.size, 0)
+        return starts if self.open_from is None else np.minimum(starts, self.open_from)
+
 
 def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool) -> Span:
     """From the first block whose input has changed, which is exact.
@@ -35,20 +53,25 @@ def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool) -> 
     So the prompt, or a finished block's final tokens, ride along with the next block's first forward,
     and a rollback needs no invalidation of its own.
     """
-    grid, rows = canvas.grid, _rows(read, shift)
-    stop = min(grid.end(int(rows[-1])), canvas.length)
+    grid, rows = CAUSAL if read.attention else canvas.grid, _rows(read, shift)
     start = 0 if cache == "none" else min(grid.start(canvas.unchanged), int(rows[0]))
+    stop, open_from = min(grid.end(int(rows[-1])), canvas.length), None
+    if read.attention == "open":
+        start, stop, open_from = min(start, read.window.start), read.window.stop, read.window.start
     prefill_stop = grid.end(start + PREFILL_TOKENS - 1)
-    if cache != "none" and prefill_stop <= rows[0]:
+    if cache != "none" and prefill_stop <= min(rows[0], open_from or stop):
         stop, rows = prefill_stop, rows[:0]
-    return Span(start, stop, np.minimum(grid.end(np.arange(start, stop)), stop), rows)
+    visible = np.minimum(grid.end(np.arange(start, stop)), stop)
+    if open_from is not None:
+        visible[open_from - start :] = stop
+    return Span(start, stop, visible, rows, None, grid, open_from)
 
 
 def with_tree(span: Span, tree: DraftTree) -> Span:
     """Draft tokens follow the root, each in a slot of its own, and see the text and their own branch."""
     stop = span.stop + len(tree)
     visible = np.concatenate([span.visible, np.full(len(tree), span.stop)])
-    return Span(span.start, stop, visible, np.arange(span.stop - 1, stop), tree)
+    return Span(span.start, stop, visible, np.arange(span.stop - 1, stop), tree, span.grid)
 
 
 def bidirectional_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, refresh: bool) -> Span:
@@ -58,8 +81,8 @@ def bidirectional_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, re
     if cache in ("prefix", "dual") and not refresh:
         start = min(read.window.start, int(rows[0]))
         stop = read.window.stop if cache == "dual" else canvas.length
-    return Span(start, stop, np.full(stop - start, canvas.length), rows)
+    return Span(start, stop, np.full(stop - start, canvas.length), rows, None, BlockGrid(canvas.length, 0))
 
 
 def _rows(read: Read, shift: bool) -> Ints:
-    return read.positions - 1 if shift else read.positions
+    return read.positions - 1 if (shift if read.shift is None else read.shift) else read.positions

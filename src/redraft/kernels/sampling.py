@@ -1,5 +1,6 @@
 """Reduces logits to a token and a confidence for each row."""
 
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -9,6 +10,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 NOISE_OFFSETS = 2**22
+
+
+class Reduced(IntEnum):
+    """What logits are reduced to: one float32 row for each, in the order of `Prediction`'s fields."""
+
+    TOKEN = 0
+    CONFIDENCE = 1
+    TOP_TOKEN = 2
+    TOP_CONFIDENCE = 3
+    # The rest are made only on demand.
+    ENTROPY = 4
+    MARGIN = 5
 
 
 class Sampling(NamedTuple):

@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from redraft.decoding.canvas import Floats, Ints
-from redraft.kernels.sampling import Sampling
+from redraft.kernels.sampling import Reduced, Sampling
 from redraft.runner.packing import PackedStep, slots_of
+
+PER_POSITION = ("tokens", "beliefs", "positions", "slots", "visible", "ancestors", "block_starts")
 
 
 class Bucket(NamedTuple):
@@ -49,47 +52,47 @@ class StepBuffers:
     """All of a step's inputs lie in one buffer, so that they reach the device in one copy."""
 
     def __init__(self, bucket: Bucket, device: torch.device, hidden_size: int, dtype: torch.dtype) -> None:
-        fed, rows = bucket.positions, bucket.rows
-        sizes = [fed, fed, fed, fed, fed, fed, rows, 4 * rows, 3 * bucket.tiles]
-        pinned = device.type == "cuda"
-        self._staged = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=pinned)
-        self._host = [part.numpy() for part in self._staged.split(sizes)]
+        fed, rows, pinned = bucket.positions, bucket.rows, device.type == "cuda"
+        sizes = dict.fromkeys(PER_POSITION, fed) | {
+            "rows": rows,
+            "sampling": len(Sampling._fields) * rows,
+            "tiles": 3 * bucket.tiles,
+        }
+        self._staged = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=pinned)
         self._inputs = torch.zeros_like(self._staged, device=device)
-        (
-            self.tokens,
-            beliefs,
-            self.positions,
-            self.slots,
-            self.visible,
-            self.ancestors,
-            self.rows,
-            sampling,
-            tiles,
-        ) = self._inputs.split(sizes)
-        self.beliefs, self.tiles = beliefs.view(torch.float32), tiles.view(-1, 3)
-        self.sampling = Sampling(*sampling.view(torch.float32).view(4, -1))
-        self.reduced = torch.zeros(6, rows, device=device)
+        self._host = {name: part.numpy() for name, part in _parts(self._staged, sizes).items()}
+
+        parts = _parts(self._inputs, sizes)
+        self.tokens, self.beliefs, self.positions = parts["tokens"], parts["beliefs"], parts["positions"]
+        self.slots, self.visible, self.ancestors = parts["slots"], parts["visible"], parts["ancestors"]
+        self.block_starts, self.rows, self.tiles = parts["block_starts"], parts["rows"], parts["tiles"]
+        self.sampling = Sampling(*parts["sampling"])
+
+        self.reduced = torch.zeros(len(Reduced), rows, device=device)
         self.hidden = torch.empty(rows, hidden_size, device=device, dtype=dtype)
-        self._returned = torch.zeros(6, rows, pin_memory=pinned)
+        self._returned = torch.zeros(len(Reduced), rows, pin_memory=pinned)
 
     def clear(self) -> None:
         """To padding, which has no slot, and so writes no keys or values."""
         self._staged.numpy().fill(0)
-        self._host[3].fill(-1)
+        self._host["slots"].fill(-1)
 
-    def load(self, step: PackedStep, tiles: Ints) -> None:
-        tokens, beliefs, positions, slots, visible, ancestors, rows, sampling, tile_table = self._host
-        fed, scored = len(step.tokens), len(step.rows)
+    def load(self, step: PackedStep, tiles: Ints, with_block_starts: bool = True) -> None:
+        host, spans, fed, scored = self._host, step.spans, len(step.tokens), len(step.rows)
         self.clear()
-        tokens[:fed], positions[:fed], rows[:scored] = step.tokens, step.positions, step.rows
-        beliefs.view(np.float32)[:fed] = step.beliefs
-        slots[:fed] = slots_of(step.spans, step.pages)
-        np.concatenate([span.visible for span in step.spans], out=visible[:fed])
-        if any(span.tree for span in step.spans):
-            ancestors[:fed] = np.concatenate([span.ancestors() for span in step.spans])
-        tile_table.reshape(-1, 3)[: len(tiles)] = tiles
+        host["tokens"][:fed] = step.tokens
+        host["beliefs"][:fed] = step.beliefs
+        host["positions"][:fed] = step.positions
+        host["slots"][:fed] = slots_of(spans, step.pages)
+        host["visible"][:fed] = np.concatenate([span.visible for span in spans])
+        if any(span.tree for span in spans):
+            host["ancestors"][:fed] = np.concatenate([span.ancestors() for span in spans])
+        if with_block_starts:
+            host["block_starts"][:fed] = np.concatenate([span.block_starts() for span in spans])
+        host["rows"][:scored] = step.rows
+        host["tiles"][: len(tiles)] = tiles
         if step.sampling is not None:
-            sampling.view(np.float32).reshape(4, -1)[:, :scored] = step.sampling
+            host["sampling"][:, :scored] = step.sampling
 
     def send(self) -> None:
         self._inputs.copy_(self._staged, non_blocking=True)
@@ -102,3 +105,13 @@ class StepBuffers:
         if self.reduced.is_cuda:
             torch.cuda.current_stream().synchronize()
         return self._returned.numpy()[:, :rows].copy()
+
+
+def _parts(buffer: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
+    """Views of an int32 buffer, each with its own type and shape."""
+    parts = dict(zip(sizes, buffer.split(list(sizes.values())), strict=True))
+    return parts | {
+        "beliefs": parts["beliefs"].view(torch.float32),
+        "sampling": parts["sampling"].view(torch.float32).view(len(Sampling._fields), -1),
+        "tiles": parts["tiles"].view(-1, 3),
+    }

@@ -8,6 +8,7 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas, Floats, Ints
 from redraft.decoding.decoder import Prediction
+from redraft.decoding.grid import BlockGrid
 from redraft.decoding.spans import Span
 from redraft.engine.pages import pages_for, slots_at
 from redraft.engine.request import Request
@@ -39,13 +40,12 @@ def pack(canvases: Sequence[Canvas], spans: Sequence[Span], pages: Sequence[Sequ
 
 def _inputs(canvas: Canvas, span: Span) -> tuple[Ints, Floats, Ints]:
     """The fed tokens, their beliefs and their positions."""
-    fed, positions = slice(span.start, span.stop), np.arange(span.start, span.stop)
+    fed = slice(span.start, span.stop)
     if not (tree := span.tree):
-        return canvas.inputs[fed], canvas.beliefs[fed], positions
+        return canvas.inputs[fed], canvas.beliefs[fed], span.positions()
     tokens = canvas.inputs[fed].copy()
     tokens[-len(tree) :] = tree.tokens
-    positions[-len(tree) :] = span.rows[0] + np.array(tree.depths)
-    return tokens, np.ones(len(tokens), np.float32), positions
+    return tokens, np.ones(len(tokens), np.float32), span.positions()
 
 
 def slots_of(spans: Sequence[Span], pages: Sequence[Sequence[int]]) -> Ints:
@@ -72,11 +72,10 @@ def tiles_of(spans: Sequence[Span], pages: Sequence[Sequence[int]], size: int) -
 
 def pack_text(ids: Sequence[int], config: ModelConfig) -> PackedStep:
     """A finished text with every position scored, under the model's own attention."""
-    length, positions, grid = len(ids), np.arange(len(ids)), config.block_grid(len(ids))
-    visible = np.full(length, length) if config.attention == "full" else grid.end(positions).clip(max=length)
-    return pack(
-        [Canvas(ids, length, grid, 0)], [Span(0, length, visible, positions)], [range(pages_for(length))]
-    )
+    length, positions = len(ids), np.arange(len(ids))
+    grid = BlockGrid(length, 0) if config.attention == "full" else config.block_grid(length)
+    span = Span(0, length, grid.end(positions).clip(max=length), positions, grid=grid)
+    return pack([Canvas(ids, length, grid, 0)], [span], [range(pages_for(length))])
 
 
 def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:

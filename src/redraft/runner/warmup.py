@@ -73,7 +73,7 @@ def _trial_step(runner: ModelRunner, length: int) -> PackedStep:
         canvas.beliefs[::3] = 0.6
     step = pack(
         [canvas],
-        [Span(0, length, grid.end(positions).clip(max=length), positions)],
+        [Span(0, length, grid.end(positions).clip(max=length), positions, grid=grid)],
         [range(pages_for(length))[::-1]],
     )
     sampling = np.stack([positions % 2, np.full(length, 0.9), positions % 3 * 20, positions * 1000])

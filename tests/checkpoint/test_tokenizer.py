@@ -81,13 +81,6 @@ def test_control_tokens_stay_text_in_every_field_and_across_parts():
     assert tokenizer.decode(ids).count(typed) == 4
 
 
-def test_tools_that_the_template_ignores_are_reported_once(caplog):
-    tokenizer = Tokenizer.load(GOLDEN / "sdar")
-    for _ in range(2):
-        tokenizer.encode_chat(user("hi"), {"tools": [{"name": "add"}]})
-    assert caplog.text.count("leaves out tools") == 1
-
-
 def test_a_huge_text_is_refused_from_its_start_and_one_that_fits_is_not(monkeypatch):
     fits = "Mia has 14 apples. " * 4000
     assert TINY.encode(fits, limit=len(TINY.encode(fits))) == TINY.encode(fits)

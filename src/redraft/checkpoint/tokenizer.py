@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from redraft.checkpoint.chat_template import ChatTemplate, Messages, map_text
+from redraft.checkpoint.chat_template import ChatTemplate, Messages, checked_messages, map_text
 from redraft.checkpoint.tokenizer_files import load_pretrained
 from redraft.errors import RedraftError, require
 from redraft.utils.files import read_json
@@ -45,7 +45,7 @@ class Tokenizer:
         self.backend, self.named_tokens = backend, dict(named_tokens)
         self.template_options = dict(template_options or {})
         self.chat_template = ChatTemplate(template, self.named_tokens | self.template_options)
-        self.template = self.chat_template.source
+        self.template, self.call_format = self.chat_template.source, self.chat_template.call_format
         self.prepends_bos = False  # to raw text, although the tokenizer's own files do not
         self.declared_special: set[str] = set()  # older files list some that the backend takes for ordinary
         backend.no_truncation()
@@ -107,9 +107,11 @@ class Tokenizer:
         messages: Messages,
         template_arguments: Mapping[str, Any] | None = None,
         limit: int | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """`template_arguments` are `tools`, and whatever else the template reads."""
-        return self.encode_rendered(self.render_escaped(messages, template_arguments), limit)
+        render = self.chat_template.render_unfinished if continue_final_message else self.chat_template.render
+        return self.encode_rendered(render(*self._escaped(messages, template_arguments)), limit)
 
     def render_chat(self, messages: Messages) -> str:
         return self.chat_template.render(messages)
@@ -118,8 +120,7 @@ class Tokenizer:
         self, messages: Messages, template_arguments: Mapping[str, Any] | None = None, reply: bool = True
     ) -> str:
         """Text for `encode_rendered`, in which only the template's own control tokens count as such."""
-        arguments = map_text(dict(template_arguments or {}), self.escape)
-        return self.chat_template.render(map_text(messages, self.escape), arguments, reply)
+        return self.chat_template.render(*self._escaped(messages, template_arguments), reply)
 
     def escape(self, text: str) -> str:
         return self._control.sub(rf"\g<0>{BREAK}", text)
@@ -149,6 +150,19 @@ class Tokenizer:
         opens_reply = self._reply_opening and list(prompt[-len(self._reply_opening) :]) == self._reply_opening
         return not opens_reply and any(map(self.is_visible, prompt))
 
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Whether the prompt ends where the model's reasoning begins."""
+        opener = self.call_format.reasoning_opener
+        ending = self.backend.decode(list(prompt[-len(opener) - 2 :]), skip_special_tokens=False)
+        return ending.rstrip().endswith(opener)
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The special tokens that mark tool calls and reasoning, by their text."""
+        style = self.call_format
+        marks = (style.opener, style.closer, style.quote, style.reasoning_opener, style.reasoning_closer)
+        return {text: index for index, text in self.special.items() if text in " ".join(marks)}
+
     def is_visible(self, index: int) -> bool:
         return self.backend.id_to_token(index) not in (None, self.special.get(index))
 
@@ -164,6 +178,10 @@ class Tokenizer:
         if byte := BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return bytes(BYTE_LEVEL_ALPHABET[character] for character in token)
+
+    def _escaped(self, messages: Messages, arguments: Mapping[str, Any] | None) -> tuple[Any, Any]:
+        """Checked first, as a control token may be split between parts, or spelled in JSON's escapes."""
+        return map_text(checked_messages(messages), self.escape), map_text(arguments or {}, self.escape)
 
     def _check_length(self, text: str, limit: int) -> None:
         count = 0

@@ -22,6 +22,7 @@ class Output:
         prompt: Sequence[int] = (),
     ) -> None:
         self.tokenizer, self.stop_ids, self.stops, self.limit = tokenizer, stop_ids, stops, limit
+        self.prompt = prompt
         self._search = StopSearch(stops, tokenizer)
         self.token_ids: list[int] = []
         self.starts: list[int] = []  # where in the text each token begins

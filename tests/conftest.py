@@ -1,11 +1,16 @@
+import io
 import os
+import sys
+from typing import NamedTuple
 
 import pytest
 import torch
 from hypothesis import settings
 
+from redraft.cli import main
 from redraft.engine.request import Request
 from support import random_llama
+from third_party import installed, site  # noqa: F401 (fixtures)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -58,3 +63,24 @@ def drafter(drafter_settings):
 
     list(DrafterTrainer(DrafterRecipe(**drafter_settings), None, progress_bar).run())
     return drafter_settings["output"]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def redraft(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["redraft", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run

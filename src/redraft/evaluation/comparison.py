@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from redraft.decoding import parse_decoder
+from redraft.errors import RedraftError
 from redraft.evaluation.metrics import aup
 from redraft.evaluation.results import Results
 from redraft.evaluation.runs import Run
@@ -45,7 +46,10 @@ def point(run: Run) -> tuple[float, float]:
 
 def short_spec(spec: str) -> str:
     """Without the settings that are at their defaults, bar the first."""
-    decoder = parse_decoder(spec)
+    try:
+        decoder = parse_decoder(spec)
+    except RedraftError:  # stored results outlive the package that their decoder came from
+        return spec
     changed = {field.name for field in fields(decoder) if getattr(decoder, field.name) != field.default}
     first, *rest = str(decoder).partition(":")[2].split(",")
     kept = [first, *(text for text in rest if text.partition("=")[0] in changed)]
@@ -78,7 +82,8 @@ def _setups(runs: Sequence[Run]) -> list[str]:
 
 def _settings(run: Run) -> dict[str, Any]:
     machine = {key: run[key] for key in ("dtype", "quantize", "max_batch", "hardware")}
-    return as_stored(run["options"] | run.get("engine", {}) | run["settings"] | machine)
+    drafter = {"drafter": (run.get("drafter") or "none").removeprefix(DIGEST_PREFIX)[:7]}
+    return as_stored(run["options"] | run.get("engine", {}) | run["settings"] | machine | drafter)
 
 
 def _model(run: Run, runs: Sequence[Run]) -> str:

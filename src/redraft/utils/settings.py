@@ -22,7 +22,8 @@ def build(cls: type[T], values: Mapping[str, Any], what: str) -> T:
     for key in values:
         require_known(key, [field.name for field in known], what)
     for field in known:
-        require(field.name in values or field.default is not MISSING, f"{what} {field.name!r} is required")
+        optional = field.default is not MISSING or field.default_factory is not MISSING
+        require(field.name in values or optional, f"{what} {field.name!r} is required")
     return cls(**{key: _frozen(value) for key, value in values.items()})
 
 
@@ -60,6 +61,8 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, argument) for argument in arguments)
     if origin is Literal:
         return value in arguments
+    if origin is type:
+        return isinstance(value, type) and issubclass(value, arguments[0])
     if origin is tuple:
         return isinstance(value, tuple) and all(_fits(item, arguments[0]) for item in value)
     if hint in (int, float):
@@ -72,4 +75,6 @@ def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is tuple:
         return f"a list, each item {_describe(arguments[0])}"
+    if origin is type:
+        return f"a subclass of {_describe(arguments[0])}"
     return " or ".join(map(_describe, arguments)) or _WORDS.get(hint, getattr(hint, "__name__", repr(hint)))

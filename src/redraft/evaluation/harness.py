@@ -1,4 +1,4 @@
-"""The model `redraft` for lm-evaluation-harness, for generation tasks.
+"""The model `redraft` for lm-evaluation-harness.
 
 Importing this registers it. `python -m redraft.evaluation.harness` is the harness's own command with it.
 """
@@ -6,11 +6,12 @@ Importing this registers it. `python -m redraft.evaluation.harness` is the harne
 import logging
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from redraft.engine.options import Options, parse_options
 from redraft.engine.request import DEFAULT_MAX_TOKENS, Request
-from redraft.errors import RedraftError, needs_extra
+from redraft.errors import needs_extra, require
+from redraft.evaluation.likelihood import Likelihood
 from redraft.llm import LLM
 
 with needs_extra("eval"):
@@ -18,6 +19,8 @@ with needs_extra("eval"):
     from lm_eval.api.model import LM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+    from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ OTHER_NAMES = {
 # The engine batches for itself, and never runs a checkpoint's code.
 NOT_NEEDED = ("batch_size", "max_batch_size", "trust_remote_code")
 SHORTEST_ANSWER = 256  # the harness's own default limit
+DEFAULT_SAMPLES = 128  # as LLaDA and Dream
 
 
 @register_model("redraft")
@@ -45,12 +49,18 @@ class RedraftLM(LM):
         if model := given.pop("pretrained", pretrained):
             given["model"] = model
         self.max_length: int | None = given.pop("max_length", None)
+        self.check_greedy = given.pop("is_check_greedy", True)
+        samples = given.pop("mc_num", DEFAULT_SAMPLES)
+        require(type(samples) is int and samples > 0, f"mc_num must be a positive integer, not {samples!r}")
+        require(not given.pop("cfg", 0), "there is no classifier-free guidance here; leave cfg out")
         self.options = {key.name: given.pop(key.name) for key in fields(Options) if key.name in given}
         if decoder := self.options.get("decoder"):
             self.options["decoder"] = str(decoder).replace(";", ",")
         if given.get("device") == "cuda:0":  # the harness's default, with or without a GPU
             del given["device"]
         self.llm = LLM(**given)
+        self.context = min(self.llm.config.context, self.max_length or self.llm.config.context)
+        self.likelihood = Likelihood(self.llm, samples, self.options.get("seed") or 0)
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         texts, arguments = [""] * len(requests), [request.args for request in requests]
@@ -62,13 +72,10 @@ class RedraftLM(LM):
 
     def _request(self, prompt: str, options: Options) -> Request:
         """Fits it into the context. As with the harness's own models, a prompt loses its start if it must."""
-        ids = self.llm.tokenizer.encode(prompt)
-        context = min(self.llm.config.context, self.max_length or self.llm.config.context)
+        ids, context = self.llm.tokenizer.encode(prompt), self.context
         wanted = options.max_tokens or SHORTEST_ANSWER
         longest_prompt = context - min(wanted, SHORTEST_ANSWER, context // 2)
-        if len(ids) > longest_prompt:
-            log.warning("a prompt of %d tokens was cut to its last %d, to fit", len(ids), longest_prompt)
-            ids = ids[-longest_prompt:]
+        ids = _keep_end(ids, longest_prompt)
         return self.llm.request(ids, replace(options, max_tokens=min(wanted, context - len(ids))))
 
     def _options(self, asked: dict[str, Any]) -> Options:
@@ -83,10 +90,50 @@ class RedraftLM(LM):
         }
         return parse_options(settings | self.options)
 
-    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> NoReturn:
-        raise RedraftError("a diffusion model has no exact likelihood; use a generate_until task")
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """Each continuation's log-likelihood, and whether greedy decoding gives it."""
+        scores, room = [], self.likelihood.longest_text(self.context)
+        for request in tqdm(requests, "Scoring continuations", disable=disable_tqdm):
+            prompt, target = self._encode_pair(*request.args)
+            require(
+                len(target) < room,
+                f"a continuation of {len(target)} tokens does not fit the context of {self.context}; "
+                "use a loglikelihood_rolling task",
+            )
+            prompt = _keep_end(prompt, room - len(target))
+            scores.append(self.likelihood.score(prompt, target, self.check_greedy))
+            self.cache_hook.add_partial("loglikelihood", request.args, scores[-1])
+        return scores
 
-    loglikelihood_rolling = loglikelihood
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        """Each whole text's, in windows that predict every token once."""
+        totals, predicted = [], self.likelihood.longest_text(self.context) - 1
+        for request in tqdm(requests, "Scoring texts", disable=disable_tqdm):
+            ids = self.llm.tokenizer.encode_rendered(request.args[0])
+            windows = map(
+                make_disjoint_window, get_rolling_token_windows(ids, self._opening_id, predicted, 1)
+            )
+            totals.append(sum(self.likelihood.score(*window, check_greedy=False)[0] for window in windows))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
+        return totals
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As with the harness's own models, spaces that end the context belong to the continuation."""
+        tokenizer, stripped = self.llm.tokenizer, context.rstrip()
+        if not stripped:
+            return [self._opening_id], tokenizer.encode_rendered(context + continuation)
+        prompt, whole = tokenizer.encode(stripped), tokenizer.encode(context + continuation)
+        if whole[: len(prompt)] == prompt:
+            return prompt, whole[len(prompt) :]
+        # A token spans the join, and cutting there would leave part of the continuation unscored.
+        return prompt, tokenizer.encode_continuation(context[len(stripped) :] + continuation)
+
+    @property
+    def _opening_id(self) -> int:
+        """What a text's first token is predicted from."""
+        tokenizer = self.llm.tokenizer
+        named = (tokenizer.id_of(tokenizer.named_tokens.get(name)) for name in ("bos_token", "eos_token"))
+        return next((index for index in named if index is not None), self.llm.checkpoint.stop_ids[0])
 
     @property
     def tokenizer_name(self) -> str:
@@ -103,6 +150,12 @@ class RedraftLM(LM):
         if add_generation_prompt:
             return self.llm.tokenizer.render_chat(chat_history)
         return self.llm.tokenizer.render_chat(chat_history[:-1]) + chat_history[-1]["content"]
+
+
+def _keep_end(ids: list[int], most: int) -> list[int]:
+    if len(ids) > most:
+        log.warning("a prompt of %d tokens was cut to its last %d, to fit", len(ids), most)
+    return ids[-most:]
 
 
 if __name__ == "__main__":

@@ -152,3 +152,18 @@ def test_an_unfinished_evaluation_of_version_1_resumes(redraft):
     saved = [row for _, row in sorted(map(json.loads, rows.splitlines()), key=lambda entry: entry[0])]
     assert [each["seconds"] for each in first["outcomes"]] == [row["seconds"] for row in saved[:3]]
     assert first["max_batch"] is None and (second["max_batch"], second["metrics"]["timed"]) == (64, 2)
+
+
+def test_an_evaluation_knows_its_drafter_by_content(llama, drafter, monkeypatch, redraft):
+    write_rows(Path("rows.jsonl"), [{"question": "Capital?", "answer": "Paris"}])
+    command = ["eval", "--model", llama, "--data", "rows.jsonl", "--max-tokens", 8, "--output"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "discard", lambda journal: None)
+        assert redraft(*command, "out.json", "--drafter", drafter).status == 0
+    Path("out.json").unlink()
+    assert "the drafter" in redraft(*command, "out.json").err
+    assert redraft(*command, "out.json", "--drafter", shutil.copytree(drafter, "moved")).status == 0
+    assert runs()[0]["drafter"] == LLM(llama, drafter=drafter).drafter_digest
+
+    compared = redraft(*command, "plain.json", "--compare", "out.json").out
+    assert "drafter=none" in compared and f"drafter={runs()[0]['drafter'][7:14]}" in compared

@@ -31,11 +31,13 @@ GraderName = Annotated[
     ),
 ]
 # A run records these by what they came to, and not as they were typed.
-RESOLVED_FLAGS = ("model", "revision", "device", "dtype", "quantize", "block_size", "attention", "grid")
+RESOLVED_FLAGS = (
+    "model", "revision", "drafter", "device", "dtype", "quantize", "block_size", "attention", "grid",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
-class ExamFlags:
+class TaskFlags:
     task: Annotated[str | None, Option(help=f"{TASK_NAMES}.  [default: own with --data, else words]")] = None
     data: Annotated[str | None, Option(help=f"In place of the task's hub dataset: {ROW_FORMATS}")] = None
     style: Annotated[str, Option(help="Whose prompts and shots: dmax or rdd.")] = "dmax"
@@ -58,7 +60,7 @@ def or_tiny(source: ModelFlags) -> ModelFlags:
 
 def evaluate(
     source: ModelFlags,
-    asking: ExamFlags,
+    task_flags: TaskFlags,
     sampling: SamplingFlags,
     cluster: ClusterFlags,
     decoder: Annotated[
@@ -80,33 +82,32 @@ def evaluate(
     from redraft.evaluation.tasks import EvalConfig
 
     # All that can be refused is, before the model loads.
-    eval_config = EvalConfig(
-        **asdict(replace(asking, task=asking.task or ("own" if asking.data else "words")))
-    )
+    task_name = task_flags.task or ("own" if task_flags.data else "words")
+    config = EvalConfig(**asdict(replace(task_flags, task=task_name)))
     options, specs = parse_options(asdict(sampling)), decoder or []
     for spec in specs:
         sweep(spec)
     same_file = output and report and output.resolve() == report.resolve()
     require(not same_file, "--output and --report name the same file")
     with claim_output(output, overwrite), claim_output(report, overwrite):
-        questions = eval_config.questions()
+        questions = config.questions()
         if any(item.grader.name == "math" for item in questions.items):
             with needs_extra("eval"):
                 import_module("math_verify")
         questions.items[0].verdict("")  # a grader of the user's that fails does so now
         earlier = [run for path in compare or [] for run in comparable_runs(path, questions.items)]
 
-        source = or_tiny(source) if eval_config.task == "words" else source
+        source = or_tiny(source) if config.task == "words" else source
         engine = settings_identity(source, RESOLVED_FLAGS) | settings_identity(cluster)
         engine["max_batch"] = source.max_batch
-        evaluation = Evaluation(cluster.load(source), eval_config, questions, specs, options, engine)
+        evaluation = Evaluation(cluster.load(source), config, questions, specs, options, engine)
         journal = evaluation.journal(output, overwrite) if output else None
         with progress_bar() as bar:
             task = bar.add_task("", total=evaluation.size, completed=len(journal.rows) if journal else 0)
             runs = evaluation.run(
                 journal, lambda decoder: bar.update(task, advance=1, description=decoder.name)
             )
-        results = results_of(eval_config, questions.items, runs, source.model)
+        results = results_of(config, questions.items, runs, source.model)
         shown = results | {"runs": earlier + results["runs"]}
         # Neither takes its place until both are whole, or the first would stand in a rerun's way.
         with ExitStack() as drafts:

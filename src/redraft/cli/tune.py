@@ -37,7 +37,7 @@ def tune(
     from redraft.evaluation.tune import CAREFUL, halves, tune
 
     options = parse_options(asdict(sampling) | {"seed": sampling.seed or 0})
-    eval_config = EvalConfig(
+    config = EvalConfig(
         "own",
         data,
         limit=limit,
@@ -46,12 +46,10 @@ def tune(
         run_code=run_code,
         grader=grader,
     )
-    every_row = eval_config.rows()
+    every_row = config.rows()
     rows = every_row[:limit]
     halves(rows, max_loss)  # refuses too few before the model loads
-    items = (
-        eval_config.questions(every_row).items if grader or any(row.is_answered() for row in rows) else None
-    )
+    items = config.questions(every_row).items if grader or any(row.is_answered() for row in rows) else None
     if items:
         print(describe_graders(graders_of(items)), file=sys.stderr)
     print(

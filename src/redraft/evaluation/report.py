@@ -131,7 +131,7 @@ def page(results: Results) -> str:
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     return templates.get_template("report.html").render(
-        exam=results["exam"],
+        config=results["exam"],
         remarks=remarks(results),
         metrics=METRICS,
         curves=drawn,

@@ -21,21 +21,17 @@ RESULTS_VERSION = 2
 Results = dict[str, Any]
 
 
-def results_of(
-    eval_config: EvalConfig, items: Sequence[Item], runs: Sequence[Run], model: str | None
-) -> Results:
+def results_of(config: EvalConfig, items: Sequence[Item], runs: Sequence[Run], model: str | None) -> Results:
     """`model` is as the user named it. Of any path, only as much is kept as tells two of them apart."""
     files = {
         key: Path(path).name
         for key in ("data", "shots_data")
-        if (path := getattr(eval_config, key)) and Path(path).exists()
+        if (path := getattr(config, key)) and Path(path).exists()
     }
     graders = graders_of(items)
     return {
         "format_version": RESULTS_VERSION,
-        "exam": asdict(eval_config)
-        | files
-        | {"shots": eval_config.wording.shots, "grader": ", ".join(graders)},
+        "exam": asdict(config) | files | {"shots": config.wording.shots, "grader": ", ".join(graders)},
         "graders": graders,
         "counting": COUNTING,
         "questions_digest": _questions_digest(items),

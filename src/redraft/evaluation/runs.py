@@ -55,33 +55,34 @@ class Evaluation:
     def __init__(
         self,
         llm: "LLM | Cluster",
-        eval_config: EvalConfig,
+        config: EvalConfig,
         questions: Questions,
         specs: Sequence[str],
         options: Options,
         engine: Identity,
     ) -> None:
         """`engine` holds the settings that change the speed, such as the batch size."""
-        self.eval_config, self.engine, (rows, self.items) = eval_config, engine, questions
+        self.config, self.engine = config, engine
+        rows, self.items = questions
         self.runs = [(spec, decoder) for spec in specs or [str(llm.decoder)] for decoder in sweep(spec)]
         # Sampling gets a seed, so that the results can be had again.
-        options = replace(options, stop=options.stop + eval_config.wording.stops, seed=options.seed or 0)
-        prompt_of = Row.prompt if eval_config.raw else Row.question
+        options = replace(options, stop=options.stop + config.wording.stops, seed=options.seed or 0)
+        prompt_of = Row.prompt if config.raw else Row.question
         self.job = BatchJob(llm, rows, prompt_of, options)
-        if not options.max_tokens and eval_config.max_tokens not in (
-            None,
-            DEFAULT_MAX_TOKENS[llm.config.attention],
-        ):
+        models_limit = DEFAULT_MAX_TOKENS[llm.config.attention]
+        if not options.max_tokens and config.max_tokens not in (None, models_limit):
             room = llm.config.context - max(map(len, self.job.prompts))
             self.job = BatchJob(
-                llm, rows, prompt_of, replace(options, max_tokens=min(eval_config.max_tokens or room, room))
+                llm, rows, prompt_of, replace(options, max_tokens=min(config.max_tokens or room, room))
             )
         self.size = len(self.runs) * len(rows)
         self._job_identity = self.job.identity()
 
     def journal(self, output: Path, overwrite: bool) -> Journal:
-        """The speeds are results too, so a run resumes only under the same engine settings."""
+        """The speeds are results too, so a run resumes only under the same engine and drafter."""
         identity = self._job_identity | self.engine | {"decoder": [str(decoder) for _, decoder in self.runs]}
+        if drafter := self.job.llm.drafter_digest:
+            identity["the drafter"] = drafter
         return Journal(
             output,
             identity,
@@ -118,15 +119,15 @@ class Evaluation:
         ]
 
     def _describe(self, spec: str, decoder: Decoder) -> Run:
-        llm, eval_config = self.job.llm, self.eval_config
+        llm, config = self.job.llm, self.config
         traits = {key: getattr(llm.config, key) for key in ("block_size", "attention", "grid")}
         return {
             "model": llm.checkpoint.name,
             "weights": self._job_identity["the weights"],
+            "drafter": llm.drafter_digest,
             "dtype": self._job_identity["dtype"],
             "quantize": llm.quantize,
-            "settings": traits
-            | {"style": eval_config.style, "shots": eval_config.wording.shots, "raw": eval_config.raw},
+            "settings": traits | {"style": config.style, "shots": config.wording.shots, "raw": config.raw},
             "engine": self.engine,
             "curve": spec,
             "decoder": str(decoder),

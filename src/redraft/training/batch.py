@@ -15,15 +15,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from redraft.decoding.canvas import Ints
 from redraft.decoding.grid import BlockGrid
 from redraft.models.config import ModelConfig
 from redraft.models.transformer import Transformer
 from redraft.training.attention import attention_for, length_multiple
 
+SCORED_MULTIPLE = 128
+
 
 class Noised(NamedTuple):
-    clean: NDArray[np.int64]
-    noisy: NDArray[np.int64]
+    """One example. Each array is [its length]."""
+
+    clean: Ints
+    noisy: Ints
     masked: NDArray[np.bool_]
     weights: NDArray[np.float64]  # each position's share of the example's loss
     start: int  # nothing before this is noised or supervised
@@ -31,14 +36,23 @@ class Noised(NamedTuple):
     windows: BlockGrid  # runs of whole blocks that are decoded together
 
 
+class Layout(NamedTuple):
+    """One example as it is fed. An index counts along the fed sequence, and a position along the text."""
+
+    tokens: Ints  # [fed]
+    positions: Ints  # [fed]
+    key_ranges: Ints  # [3, fed]; see `Batch`
+    rows: Ints  # [supervised]: the index whose output predicts each target
+    targets: Ints  # [supervised]
+
+
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # [examples * length]
-    positions: Tensor
-    key_ranges: (
-        Tensor  # [3, examples, length]: a query sees the keys below the first, and from second to third
-    )
-    # One entry for each supervised position, then padding of weight 0:
+    positions: Tensor  # [examples * length]
+    # [3, examples, length]. A query sees the keys below the first index, and from the second to the third.
+    key_ranges: Tensor
+    # Each is [scored]: an entry for each supervised position, then padding of weight 0.
     rows: Tensor  # the output that predicts it
     targets: Tensor
     weights: Tensor
@@ -49,22 +63,35 @@ class Batch:
 
 
 def collate(examples: Sequence[Noised], config: ModelConfig, device: torch.device) -> Batch:
-    laid_out = [_lay_out(example, config) for example in examples]
-    longest = max(inputs.shape[1] for inputs, _ in laid_out)
+    layouts = [_lay_out(example, config) for example in examples]
+    longest = max(len(layout.tokens) for layout in layouts)
     length = _round_up(longest, length_multiple(longest, config, device))
-    padded = np.zeros((5, len(examples), length), np.int64)
-    padded[3], padded[4] = np.arange(length), np.arange(length) + 1  # padding sees only itself
-    for index, (inputs, outputs) in enumerate(laid_out):
-        padded[:, index, : inputs.shape[1]] = inputs
-        outputs[0] += index * length
-    weights = np.concatenate([example.weights[example.weights > 0] for example in examples])
-    spare = (0, _round_up(len(weights), 128) - len(weights))
-    scored = np.pad(np.hstack([outputs for _, outputs in laid_out]), [(0, 0), spare])
-    fed, read, shares = (
-        torch.from_numpy(each).to(device, non_blocking=device.type == "cuda")
-        for each in (padded, scored, np.pad(weights, spare).astype(np.float32))
-    )
-    return Batch(fed[0].flatten(), fed[1].flatten(), fed[2:], read[0], read[1], shares)
+    tokens, positions, key_ranges = _pad_inputs(layouts, length)
+
+    rows = _join_scored([layout.rows + index * length for index, layout in enumerate(layouts)])
+    targets = _join_scored([layout.targets for layout in layouts])
+    weights = _join_scored([example.weights[example.weights > 0] for example in examples])
+
+    arrays = (tokens.ravel(), positions.ravel(), key_ranges, rows, targets, weights.astype(np.float32))
+    return Batch(*(torch.from_numpy(each).to(device, non_blocking=device.type == "cuda") for each in arrays))
+
+
+def _pad_inputs(layouts: Sequence[Layout], length: int) -> tuple[Ints, Ints, Ints]:
+    """Tokens and positions as [examples, length], and key ranges as [3, examples, length]."""
+    tokens, positions = np.zeros((2, len(layouts), length), np.int64)
+    key_ranges = np.zeros((3, len(layouts), length), np.int64)
+    key_ranges[1], key_ranges[2] = np.arange(length), np.arange(length) + 1  # padding sees only itself
+    for index, layout in enumerate(layouts):
+        fed = len(layout.tokens)
+        tokens[index, :fed] = layout.tokens
+        positions[index, :fed] = layout.positions
+        key_ranges[:, index, :fed] = layout.key_ranges
+    return tokens, positions, key_ranges
+
+
+def _join_scored(parts: Sequence[np.ndarray]) -> np.ndarray:
+    joined = np.concatenate(parts)
+    return np.pad(joined, (0, _round_up(len(joined), SCORED_MULTIPLE) - len(joined)))
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -72,26 +99,38 @@ def _round_up(size: int, multiple: int) -> int:
     return max(-(-size // multiple), 1) * multiple
 
 
-def _lay_out(example: Noised, config: ModelConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Inputs as (token, position, the three of `key_ranges`) and outputs as (row, target)."""
+def _lay_out(example: Noised, config: ModelConfig) -> Layout:
     length, grid, windows = len(example.clean), example.grid, example.windows
     if config.attention == "full":
         grid = windows = BlockGrid(length, 0)
-    clean, noisy = np.arange(windows.start(length - 1)), np.arange(grid.start(example.start), length)
-    offset = len(clean) - noisy[0]  # from a position to its noisy copy
-    opening = np.maximum(windows.end(noisy) - windows.size, noisy[0])
-    nothing = np.zeros_like(clean)
-    inputs = np.hstack(
-        [
-            [example.clean[clean], clean, grid.end(clean), nothing, nothing],
-            [example.noisy[noisy], noisy, opening, opening + offset, grid.end(noisy) + offset],
-        ]
-    )
-    supervised = np.flatnonzero(example.weights)
-    rows = supervised + offset
+
+    # Which positions each copy holds. In the clean copy, which comes first, they are also the indices.
+    clean = np.arange(windows.start(length - 1))  # [clean]
+    noisy = np.arange(grid.start(example.start), length)  # [noisy]
+    to_noisy_index = len(clean) - noisy[0]
+
+    # A clean query sees the clean copy to the end of its own block, and no second range.
+    empty = np.zeros_like(clean)
+    clean_ranges = np.stack([grid.end(clean), empty, empty])  # [3, clean]
+    # A noisy one sees the clean copy before its window, then the noisy copy to the end of its own block.
+    window_starts = np.maximum(windows.end(noisy) - windows.size, noisy[0])  # [noisy]
+    noisy_ranges = np.stack(
+        [window_starts, window_starts + to_noisy_index, grid.end(noisy) + to_noisy_index]
+    )  # [3, noisy]
+
+    supervised = np.flatnonzero(example.weights)  # [supervised]
+    rows = supervised + to_noisy_index
     if config.shift:
         # A window's first token is predicted from the finished block before it: the clean copy.
-        rows = np.where(opening[supervised - noisy[0]] == supervised, supervised, rows) - 1
+        opens_window = window_starts[supervised - noisy[0]] == supervised
+        rows = np.where(opens_window, supervised, rows) - 1
         if windows.size == 1:  # which is next-token prediction, and reads no noisy copy
-            inputs = inputs[:, : len(clean)]
-    return inputs, np.stack([rows, example.clean[supervised]])
+            noisy, noisy_ranges = noisy[:0], noisy_ranges[:, :0]
+
+    return Layout(
+        tokens=np.concatenate([example.clean[clean], example.noisy[noisy]]),
+        positions=np.concatenate([clean, noisy]),
+        key_ranges=np.hstack([clean_ranges, noisy_ranges]),
+        rows=rows,
+        targets=example.clean[supervised],
+    )

@@ -49,7 +49,7 @@ def launch(
         )
         for line in [farewell] if stopped else trainer.closing_report():
             say(line)
-    parallel.disband()
+    parallel.destroy()
     return 128 + next(iter(received), signal.SIGTERM) if stopped else 0
 
 

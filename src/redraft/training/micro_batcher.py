@@ -39,22 +39,22 @@ class MicroBatcher:
         longest_reply = max(len(example.tokens) - example.prompt_length for example in chosen.values())
         count = math.ceil(len(indices) / self.parallel.size / self.micro_batch_size)
         for own in np.array_split(indices[self.parallel.rank :: self.parallel.size], count):
-            plain: list[Noised] = []
-            second: list[tuple[Noiser, Noised]] = []
+            ready: list[Noised] = []
+            second_copies: list[tuple[Noiser, Noised]] = []  # whose masks are still to be filled in
             for index in own.tolist() or indices[:1].tolist():
                 noiser = Noiser(
                     self.recipe, self.source, np.random.default_rng([self.recipe.seed, step, index])
                 )
                 noised = noiser.noise(chosen[index], block_sizes, longest_reply)
                 if index < len(examples):
-                    plain += noised
+                    ready += noised
                 else:
-                    second.append((noiser, noised[0]))
-            if second:
-                plain += self._fill_in(second)
+                    second_copies.append((noiser, noised[0]))
+            if second_copies:
+                ready += self._fill_in(second_copies)
             elif self.recipe.copies > 1 and self.parallel.size > 1:
                 self._fill_in([(noiser, noised[0])])
-            yield plain if len(own) else [plain[0]._replace(weights=0 * plain[0].weights)]
+            yield ready if len(own) else [ready[0]._replace(weights=0 * ready[0].weights)]
 
     def _fill_in(self, pairs: list[tuple[Noiser, Noised]]) -> list[Noised]:
         recipe, noisers, noised = self.recipe, [noiser for noiser, _ in pairs], [each for _, each in pairs]

@@ -37,7 +37,7 @@ class ParallelContext:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def disband(self) -> None:
+    def destroy(self) -> None:
         if self.size > 1:
             dist.destroy_process_group()
 

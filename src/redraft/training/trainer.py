@@ -61,7 +61,7 @@ class Trainer(TrainingLoop[Recipe]):
             self._budget(self.source.declared_dtype).plan()  # refuses a run that cannot fit
         weights = self.open_weights()
         self.open_output(data=data, **model_identity(self.target))
-        self._load_student(weights, head_was_trained_apart="head.weight" in saved.get("model", {}))
+        self._load_model(weights, head_was_trained_apart="head.weight" in saved.get("model", {}))
 
         # Until `start`, the model is still the source, even if the run is being resumed.
         configs = (self.source.config, self.target.config)
@@ -110,7 +110,7 @@ class Trainer(TrainingLoop[Recipe]):
             require(examples, f"{data} has no text of more than one token")
         return examples
 
-    def _load_student(self, weights: Weights, head_was_trained_apart: bool) -> None:
+    def _load_model(self, weights: Weights, head_was_trained_apart: bool) -> None:
         recipe, stored = self.recipe, set(weights.shapes)
         if isinstance(weights, StoredWeights):
             self.target = settle_tied_head(self.target, weights, head_was_trained_apart)

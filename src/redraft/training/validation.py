@@ -1,6 +1,5 @@
 """Decodes held-out prompts with the checkpoint just written, so that what is measured is what is served."""
 
-import gc
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,6 @@ from redraft.evaluation.items import Item
 from redraft.llm import LLM
 from redraft.models.config import ModelConfig
 from redraft.training.data import Example
-from redraft.utils.devices import return_freed_memory
 
 BATCH = 32
 
@@ -28,10 +26,9 @@ def decode_and_score(
     if not examples:
         return {}
     traits: dict[str, Any] = {key: getattr(config, key) for key in ("attention", "block_size", "grid")}
-    scores = _score(LLM(folder, device=device, max_batch=BATCH, prefix_cache=False, **traits), examples)
-    gc.collect()  # an engine refers to itself, so dropping it is not enough
+    with LLM(folder, device=device, max_batch=BATCH, prefix_cache=False, **traits) as llm:
+        scores = _score(llm, examples)
     torch.cuda.empty_cache()
-    return_freed_memory()
     return scores
 
 

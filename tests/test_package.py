@@ -17,7 +17,8 @@ def test_the_wheel_answers_offline_outside_the_checkout(tmp_path):
             assert 0 < sum(f.file_size for f in archive.infolist() if f"assets/{model}/" in f.filename) <= 8e6
 
     question = "Sam has 30 stamps. He loses 12. Then he doubles his stamps. How many stamps does he have now?"
-    command = [sys.executable, "-m", "redraft", "generate", question]  # -m prefers the working folder
+    # -m prefers the working folder.
+    command = [sys.executable, "-m", "redraft", "generate", "--model", "tiny", question]
     answer = subprocess.check_output(
         command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True
     )

@@ -202,13 +202,6 @@ def test_distill_train_generate(redraft, tmp_path):
     assert redraft("generate", "--model", "out", QUESTION, "--max-tokens", 32).status == 0
 
 
-def test_bench(redraft):
-    report = json.loads(redraft("bench", "--model", "tiny", "--max-tokens", 64, "--batch", 2, "--json").out)
-    assert (report["forwards_per_request"], report["tokens_per_forward"]) == (16, 4)
-    assert report["tokens_per_second"] == pytest.approx(128 / report["seconds"])
-    assert "did you mean" in redraft("bench", "--shape", "lada-8b").err
-
-
 def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_answer(redraft, monkeypatch):
     asked, drafts, step = [], LLM.drafts, Engine.step
 

@@ -47,7 +47,12 @@ def words_of(command):
 
 
 def redraft_arguments(words):
-    after = words[words.index("redraft") + 1 :] if "redraft" in words else []
+    starts = [
+        index
+        for index, (before, word) in enumerate(pairwise(["|", *words]))
+        if word == "redraft" and (before in ("|", "&&", "-m") or "=" in before)
+    ]
+    after = words[starts[0] + 1 :] if starts else []
     return list(takewhile(lambda word: word not in ("|", ">", "&", "&&"), after))
 
 
@@ -100,7 +105,7 @@ def test_every_unmarked_block_runs(page, redraft, monkeypatch):
     def refuse(repository, *arguments, **settings):
         pytest.fail("this block needs a hub model; name tiny, or mark the block with what it needs")
 
-    monkeypatch.setattr(Repository, "__init__", refuse)
+    monkeypatch.setattr(Repository, "fetch", refuse)
     namespace = {"__name__": "__main__"}
     for block in blocks(page):
         if block.needs:

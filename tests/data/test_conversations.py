@@ -121,7 +121,6 @@ def test_named_columns_keep_their_companions_and_a_template_takes_any(tmp_path, 
         ({"messages": "hi"}, "must be a list of messages"),
         ({"messages": turns("a")}, "no reply"),
         ({"messages": turns([{"type": "image"}], "b")}, "not text"),
-        ({"messages": [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]}, "cannot write tool calls"),
         ({"input_ids": [1, 10**6]}, "token ids"),
     ],
 )
@@ -187,6 +186,12 @@ def test_tools_and_calls_reach_the_template_from_each_layout(taught, tmp_path):
         tools,
         other,
     ]
+
+
+def test_a_template_that_knows_no_tools_learns_calls_as_they_are_served(taught):
+    messages = [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]
+    [(prompt, reply)] = taught({"messages": messages, "tools": [ADD]})
+    assert "parameters" in prompt and reply.startswith("<tool_call>") and json.dumps(CALL) in reply
 
 
 def test_a_model_with_no_template_trains_on_plain_text(taught):

@@ -85,10 +85,6 @@ class ExampleEncoder:
     def _templated(self, history: list[Message], reply: Message, arguments: Mapping[str, Any]) -> Example:
         """The template's own tokens for the conversation, up to the end of this reply's turn."""
         tokenizer = self.tokenizer
-        require(
-            not reply.get("tool_calls") or tokenizer.chat_template.reads("tool_calls", arguments),
-            "this model's chat template cannot write tool calls; give it one that can, or drop such rows",
-        )
         asked = tokenizer.render_escaped(history, arguments)
         whole = tokenizer.render_escaped([*history, reply], arguments, reply=False)
         prompt, agreed = tokenizer.encode_rendered(asked, self.limit), shared_length(asked, whole)

@@ -12,8 +12,9 @@ from redraft.checkpoint.weights import StoredWeights, Weights
 from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.engine import Engine
 from redraft.engine.scheduler import Scheduler
-from redraft.errors import require
+from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import Mode
+from redraft.quantization import choose_method
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.runner_config import RunnerConfig
 from redraft.utils.devices import has_cpu_kernels, pick_device
@@ -46,11 +47,9 @@ def build_engine(
 ) -> tuple[Engine, RunnerConfig]:
     """Whatever can be refused without the checkpoint's weights is, before they are downloaded."""
     config, device = checkpoint.config, pick_device(settings.device)
-    mode, ranks = settings.quantize, settings.tensor_parallel
-    require(
-        mode != "fp8" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)),
-        f"fp8 needs an Ada, Hopper or later GPU, which {device} is not; use int8",
-    )
+    method, ranks = choose_method(checkpoint.stored_as, settings.quantize), settings.tensor_parallel
+    if unmet := method.unmet_need(device):
+        raise RedraftError(unmet)
     require(
         ranks == 1 or settings.drafter in ("auto", "none", None),
         "a drafter needs the whole model on one device; leave drafter or tensor_parallel unset",
@@ -64,7 +63,7 @@ def build_engine(
             checkpoint.family.names,
             device,
             dtype,
-            mode,
+            method,
             settings.kv_tokens,
             settings.max_batch,
             settings.fused,
@@ -73,7 +72,7 @@ def build_engine(
     if not checkpoint.downloaded:
         replace(plan(checkpoint.declared_dtype), shard=Shard(0, ranks)).pool_size()
     stored_drafter = choose_drafter(settings.drafter if ranks == 1 else None, checkpoint)
-    weights = weights or StoredWeights(checkpoint.with_weights().folder)
+    weights = weights or StoredWeights(checkpoint.with_weights().folder, method.prequantized)
     runner_config, drafter = plan(weights.dtype), None
     runner: ModelRunner | TensorParallelRunner
     if ranks > 1:

@@ -13,6 +13,7 @@ from redraft.checkpoint.shapes import SHAPES
 from redraft.checkpoint.shard import Shard
 from redraft.checkpoint.weights import StoredWeights
 from redraft.models.families import family_of
+from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.runner.runner_config import weight_bytes
 from support import FAMILIES, GOLDEN, edited_copy, golden_llm, load_shard
 
@@ -111,7 +112,7 @@ def test_llada2_flash_fits_four_cards_of_80_gb():
     raw = json.loads((REAL_CONFIGS / "inclusionAI--LLaDA2.0-flash" / "config.json").read_text())
     config, shard = family_of(raw).configure(raw), Shard(0, 4)
     shard.check(config)
-    assert 51e9 < weight_bytes(shard.narrow(config), torch.bfloat16, None) < 54e9
+    assert 51e9 < weight_bytes(shard.narrow(config), torch.bfloat16, UNQUANTIZED) < 54e9
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,8 @@ def test_bfloat16_checkpoints_stay_bfloat16_with_float32_logits(family, tmp_path
         ("sdar", {"rope_scaling": {"type": "yarn"}}, None, "yarn"),
         ("sdar", {"intermediate_size": 81}, None, "has shape"),
         ("sdar", {"hidden_act": "gelu"}, None, "hidden_act"),
+        ("sdar", {"quantization_config": {"quant_method": "awq"}}, None, r"quantised \(awq\)"),
+        ("sdar", {"model_type": ["sdar"]}, None, "is not supported"),
         ("llada", {"alibi": True}, None, "alibi"),
         ("llada_moe", {"moe_router_enable_expert_bias": True}, None, "expert_bias"),
         ("llada2_moe", {"expert_capacity": 48}, None, "expert_capacity"),

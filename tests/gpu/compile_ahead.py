@@ -17,14 +17,20 @@ from triton.backends.compiler import GPUTarget
 
 from redraft.checkpoint.model_loader import build_empty
 from redraft.checkpoint.shapes import DREAM_7B, LLADA2_MINI, LLADA_8B
-from redraft.models.layers import Embedding, ExpertLinear, Linear
-from redraft.quantization.linear import QuantizedLinear, mode_at
+from redraft.models.families import FAMILIES
+from redraft.models.layers import Embedding, Projection
+from redraft.quantization import methods
 from redraft.runner.buckets import Bucket, StepBuffers
 from redraft.runner.kv_cache import KVPool
 from redraft.runner.triton_runner import TritonRunner
 
 META = torch.device("meta")
 BUCKETS = [Bucket(32, 32, 2), Bucket(128, 32, 8), Bucket(1024, 1024, 64)]
+# Gemma 3 1B, cut to one layer of each type.
+GEMMA = FAMILIES["gemma3_text"].configure({
+    "vocab_size": 262_144, "hidden_size": 1152, "intermediate_size": 6912, "num_attention_heads": 4,
+    "num_key_value_heads": 1, "sliding_window": 512, "num_hidden_layers": 2, "sliding_window_pattern": 2,
+})  # fmt: skip
 
 
 def compile_instead_of_launching(capability):
@@ -46,13 +52,15 @@ def compile_instead_of_launching(capability):
 
 
 def step_through(config, mode):
-    model = build_empty(replace(config, layers=2, mask_id=5)).requires_grad_(False)
+    model = build_empty(
+        replace(config, layers=2, custom_layers=config.custom_layers[:2], mask_id=5)
+    ).requires_grad_(False)
     model.frequencies = model.frequencies.to(META)
     for path, module in list(model.named_modules()):
-        if isinstance(module, Embedding | Linear | ExpertLinear):
+        if isinstance(module, Embedding | Projection):
             module.bfloat16()
-        if mode and isinstance(module, Linear | ExpertLinear):
-            model.set_submodule(path, QuantizedLinear(module, mode_at(path, mode), torch.bfloat16))
+        if mode and isinstance(module, Projection):
+            model.set_submodule(path, methods()[mode].at(path).load(module, torch.bfloat16))
     runner = TritonRunner(model, KVPool(model.config, 4096, META, torch.bfloat16))
     for bucket in BUCKETS:
         runner.forward(StepBuffers(bucket, META, 0, torch.bfloat16))
@@ -80,5 +88,7 @@ if __name__ == "__main__":
         step_through(LLADA2_MINI, mode)
         step_through(LLADA_8B, mode)
     step_through(DREAM_7B, None)
+    step_through(GEMMA, None)
+    step_through(LLADA_8B.with_layers(lambda _, spec: replace(spec, window=4096)), None)
     for kernel in kernels.values():
         print(json.dumps(resources(kernel)))

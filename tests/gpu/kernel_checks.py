@@ -2,16 +2,20 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from redraft.checkpoint.shapes import LLADA_8B
+from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.spans import Span, with_tree
 from redraft.decoding.tree import MOST_NODES, DraftTree
 from redraft.kernels import reference, sampling
-from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing
+from redraft.kernels.gpu import attention, matmul, pointwise, reduce, routing, tiling
+from redraft.kernels.gpu.dependent_launch import is_like_hopper
 from redraft.kernels.quantization import quantize
 from redraft.runner.kv_cache import KVPool
 from redraft.runner.packing import tiles_of
@@ -41,7 +45,7 @@ def embedding(dtype):
     table, tokens = randn(20, 48, dtype=dtype), ints([3, 1, 7, 19])
     beliefs = torch.tensor([1, 0, 0.3, 0.9], device=DEVICE)
     expected = reference.hybrid_embedding(table[tokens].float(), table[1].float(), beliefs)
-    assert_near(pointwise.embed(table, tokens, beliefs, 1), expected)
+    assert_near(pointwise.embed(table, tokens, beliefs, 1, 3.0), 3 * expected)
 
 
 def add_norm(dtype):
@@ -53,9 +57,9 @@ def add_norm(dtype):
     assert_near(normed, exact, dtype)
 
 
-def swiglu(dtype):
+def glu(dtype, activation):
     gate_up = randn(2, 2 * 1100, dtype=dtype)
-    assert_near(pointwise.swiglu(gate_up), reference.swiglu(gate_up.float()), dtype)
+    assert_near(pointwise.glu(gate_up, activation), reference.glu(gate_up.float(), activation), dtype)
 
 
 def rotate_and_store(dtype, dim, half, normed):
@@ -77,35 +81,39 @@ def rotate_and_store(dtype, dim, half, normed):
     assert not keys[[0, 2, 3, 5]].any() and not values[[0, 2, 3, 5]].any()
 
 
-def attend(dtype, heads, kv_heads, dim, spare_tiles):
+def attend(dtype, heads, kv_heads, dim, spare_tiles, window=None):
     """A span deep in a long canvas, a block-causal one, and a full draft tree. Unwritten slots hold NaN."""
     tree = DraftTree()
     for node in range(MOST_NODES):
         tree.add(node // 2 - 1, 0, 0)
     spans = [
         Span(140, 145, np.full(5, 150), None),
-        Span(0, 12, np.arange(12) // 4 * 4 + 4, None),
-        with_tree(Span(9, 10, np.array([10]), None), tree),
+        Span(0, 12, np.arange(12) // 4 * 4 + 4, None, grid=BlockGrid(4, 0)),
+        with_tree(Span(9, 10, np.array([10]), None, grid=CAUSAL), tree),
     ]
     pages, fed = [[5, 1, 2, 4, 3], [0], [6, 8]], 18 + MOST_NODES
-    pool = KVPool(replace(LLADA_8B, layers=1, kv_heads=kv_heads, head_dim=dim), 288, DEVICE, dtype)
-    pool.memory.fill_(torch.nan)[:, :, 32:201].normal_()
+    config = replace(LLADA_8B, layers=1, kv_heads=kv_heads, head_dim=dim)
+    pool = KVPool(config.with_layers(lambda _, spec: replace(spec, window=window)), 288, DEVICE, dtype)
+    pool.layers[0].fill_(torch.nan)[:, 32:201].normal_()
     q, k, v = (randn(fed, count, dim, dtype=dtype) for count in (heads, kv_heads, kv_heads))
-    expected = pool.for_step(spans, pages)[0](q, k, v)
+    expected = pool.for_step(spans, pages)[0](q / 2, k, v, window)
 
     tiles = tiles_of(spans, pages, attention.tile_positions(heads, kv_heads))[:, :3].tolist()
-    visible = [*np.concatenate([span.visible for span in spans]), 0]
-    ancestors = [*np.concatenate([span.ancestors() for span in spans]), 0]
-    operands = map(ints, (np.concatenate(pages), tiles + [[0, 0, 0]] * spare_tiles, visible, ancestors))
-    assert_near(
-        attention.attend(F.pad(q, (0, 0, 0, 0, 0, 1)), *pool.layers[0], *operands)[:fed], expected, dtype
-    )
+    by_row = [np.hstack([(span.block_starts(), span.visible, span.ancestors()) for span in spans]), [[0]] * 3]
+    operands = map(ints, (np.concatenate(pages), tiles + [[0, 0, 0]] * spare_tiles, *np.hstack(by_row)))
+    mixed = attention.attend(F.pad(q, (0, 0, 0, 0, 0, 1)), *pool.layers[0], *operands, window, 0.5)
+    assert_near(mixed[:fed], expected, dtype)
 
 
 def routed(logits, bias, slots, *settings):
-    """Hands part of the logits over as a skew."""
-    skew = randn(*logits.shape)
-    return routing.route(logits - skew, skew, bias, slots, slots.new_zeros(logits.shape[1]), *settings)
+    return routing.route(logits, bias, slots, slots.new_zeros(logits.shape[1]), *settings)
+
+
+def encoded(weight, mode):
+    """The weight as the kernels take it, and as the reference does."""
+    if mode is None:
+        return (weight, None, None), weight.float()
+    return (codes := quantize(weight, mode)), codes.dequantize()
 
 
 def route(experts, top_k, groups):
@@ -123,31 +131,58 @@ def route(experts, top_k, groups):
         assert listed == (chosen[:4].flatten() == expert).nonzero()[:, 0].tolist()
 
 
-def experts(dtype, mode, positions, count):
+def experts(dtype, mode, positions, count, activation="silu"):
     hidden, inner = (192, 64) if mode else (48, 20)
     stacks = [randn(count, *shape, dtype=dtype) / 8 for shape in ((2 * inner, hidden), (hidden, inner))]
-    gate_up, down = (quantize(stack, mode) if mode else stack for stack in stacks)
+    (gate_up, exact_gate_up), (down, exact_down) = (encoded(stack, mode) for stack in stacks)
     x, logits = randn(positions, hidden, dtype=dtype), randn(positions, count)
     logits[:, 0] += 5  # more pairs than one tile holds
     routes = routed(logits, None, ints([0] * positions), 2, 1, 1, 1)
-    pairs = matmul.experts_down(matmul.experts_up(x, gate_up, routes), down, routes)
+    pairs = matmul.experts_down(matmul.experts_up(x, gate_up, routes, activation), down, routes)
 
-    def linear(stack):
-        weights = stack.dequantize() if mode else stack.float()
+    def linear(weights):
         return partial(reference.by_expert, lambda rows, expert: F.linear(rows, weights[expert]))
 
     chosen = reference.route_softmax(logits, 2)
-    expected = reference.mix_experts(x.float(), *chosen, count, linear(gate_up), linear(down))
+    expected = reference.mix_experts(
+        x.float(), *chosen, count, linear(exact_gate_up), linear(exact_down), activation
+    )
     assert_near(pairs.float().view(positions, 2, -1).sum(dim=1), expected, dtype)
 
 
-def linear(dtype, mode, rows, inner):
-    x, weight, bias = randn(rows, inner, dtype=dtype), randn(50, inner, dtype=dtype), randn(50)
-    weight = quantize(weight, mode) if mode else weight
-    expected = F.linear(x.float(), weight.dequantize() if mode else weight.float(), bias)
+def linear(dtype, mode, rows, inner, outputs=50, activation="silu"):
+    x, bias = randn(rows, inner, dtype=dtype), randn(outputs)
+    weight, exact = encoded(randn(outputs, inner, dtype=dtype), mode)
+    expected = F.linear(x.float(), exact, bias)
     assert_near(matmul.linear(x, weight, bias, torch.float32), expected, dtype)
     assert_near(matmul.linear(x, weight, bias, in_parts=True).sum(dim=1), expected, dtype)
-    assert_near(matmul.linear(x, weight, bias, gated=True), reference.swiglu(expected), dtype)
+    assert_near(
+        matmul.linear(x, weight, bias, activation=activation), reference.glu(expected, activation), dtype
+    )
+
+
+def every_tiling(mode):
+    """Each tiling that some size of step gets, on a product of several tiles that ends in a part of one.
+
+    The interpreter tries those of every card. A GPU tries its own.
+    """
+    dtype, bits = DTYPES[1], {None: 16, "int4": 4}.get(mode, 8)
+    cards = [is_like_hopper(DEVICE)] if DEVICE.type == "cuda" else [False, True]
+
+    def distinct(choose, *arguments):
+        """Warps and stages mean nothing to the interpreter."""
+        tilings = {choose(*each) for each in product(*arguments, cards)}
+        return tilings if DEVICE.type == "cuda" else {each._replace(warps=4, stages=2) for each in tilings}
+
+    for each in distinct(
+        tiling.linear_tiling, (8, 64, 128, 129, 2048), (512, 4096, 32_768), [bits], (False, True)
+    ):
+        with patch.object(matmul, "linear_tiling", return_value=each):
+            inner = 2 * each.block_k * each.splits
+            linear(dtype, mode, 130 if each.block_m > 32 else each.block_m + 2, inner, each.block_n + 6)
+    for each in distinct(tiling.grouped_tiling, (1, 200), [bits], (False, True)):
+        with patch.object(matmul, "grouped_tiling", return_value=each):
+            experts(dtype, mode, each.block_m + 2, 2)
 
 
 def reduce_logits(vocab):
@@ -184,14 +219,23 @@ CHECKS = dict(
     [
         *_in_each_dtype(embedding),
         *_in_each_dtype(add_norm),
-        *_in_each_dtype(swiglu),
+        *_in_each_dtype(glu, ("silu",), ("gelu_tanh",)),
         *_in_each_dtype(rotate_and_store, (12, 6, False), (16, 4, True)),
         *_in_each_dtype(attend, (2, 2, 12, 0), (7, 1, 32, 20), (4, 2, 16, 40)),
+        *_in_each_dtype(attend, (2, 1, 256, 70, 2), (2, 1, 12, 20, 50)),
         *(_named(route, *case) for case in [(16, 4, 4), (18, 1, 3), (12, 3, 0)]),
-        *_in_each_dtype(experts, (None, 20, 10), (None, 70, 3), *((mode, 6, 3) for mode in MODES)),
+        *_in_each_dtype(
+            experts,
+            (None, 20, 10),
+            (None, 70, 3),
+            (None, 4, 3, "gelu_tanh"),
+            *((mode, 6, 3) for mode in MODES),
+        ),
         *_in_each_dtype(
             linear, *((mode, *size) for mode in [None, *MODES] for size in [(3, 1024), (70, 192)])
         ),
+        *_in_each_dtype(linear, (None, 3, 128, 50, "gelu_tanh"), ("int8", 300, 128)),
+        *(_named(every_tiling, mode) for mode in [None, *MODES]),
         *(_named(reduce_logits, vocab) for vocab in (144, 9000)),
     ]
 )

@@ -25,15 +25,19 @@ def assert_same_on_both(function, *inputs):
         assert_near(*pair, torch.bfloat16)
 
 
-def sparse_attention():
-    config = replace(LLADA2_MINI, heads=4, kv_heads=2)
+def sparse_attention(window=None):
+    config = replace(LLADA2_MINI, heads=4, kv_heads=2).with_layers(
+        lambda _, spec: replace(spec, window=window)
+    )
     examples = [
-        Noised(*[np.ones(length, int)] * 4, 0, BlockGrid(32, 0), BlockGrid(window, 0))
-        for length, window in ((448, 32), (320, 96))
+        Noised(*[np.ones(length, int)] * 4, 0, BlockGrid(32, 0), BlockGrid(together, 0))
+        for length, together in ((448, 32), (320, 96))
     ]
     key_ranges = collate(examples, config, DEVICE).key_ranges
     inputs = (randn(key_ranges[0].numel(), heads, 128, dtype=torch.bfloat16) for heads in (4, 2, 2))
-    assert_same_on_both(lambda q, k, v: attention_for(key_ranges.to(q.device), config)(q, k, v), *inputs)
+    assert_same_on_both(
+        lambda q, k, v: attention_for(key_ranges.to(q.device), config)(q, k, v, window), *inputs
+    )
 
 
 def grouped_experts():
@@ -45,4 +49,8 @@ def grouped_experts():
     )
 
 
-CHECKS = {"training-sparse_attention": sparse_attention, "training-grouped_experts": grouped_experts}
+CHECKS = {
+    "training-sparse_attention": sparse_attention,
+    "training-sliding_attention": lambda: sparse_attention(150),
+    "training-grouped_experts": grouped_experts,
+}

@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from redraft.checkpoint.shapes import LLADA_8B
+from redraft.decoding.grid import CAUSAL
 from redraft.decoding.spans import Span, with_tree
 from redraft.decoding.tree import ROOT, DraftTree
 from redraft.kernels import quantization, reference
-from redraft.kernels.cpu import simd
+from redraft.kernels.cpu import pointwise, simd
 from redraft.kernels.cpu.packing import PackedMatrix
 from redraft.models.ops import PLAIN
-from redraft.models.transformer import SelfAttention, rope_frequencies, rotation_at
+from redraft.models.rope import layer_rotations, rope_frequencies
+from redraft.models.transformer import SelfAttention
 from redraft.runner.cpu_runner import CpuOps, PanelKVPool
 from redraft.runner.kv_cache import KVPool
 
@@ -54,7 +56,9 @@ def test_products_match_the_reference_survive_outliers_and_ignore_their_batch(
         assert np.array_equal(matrix.multiply(x[-1:].numpy()), ours[-1:])
         if not outputs % 2:
             gated = matrix.multiply(x.numpy(), gated=True)
-            assert relative_error(gated[1:], reference.swiglu(torch.from_numpy(ours[1:]))) < 1e-6
+            assert relative_error(gated[1:], reference.glu(torch.from_numpy(ours[1:]), "silu")) < 1e-6
+            expected = reference.glu(torch.from_numpy(ours), "gelu_tanh")
+            assert relative_error(pointwise.geglu(ours)[1:], expected[1:]) < 1e-6
 
 
 def test_all_experts_are_multiplied_in_one_call():
@@ -68,21 +72,25 @@ def test_all_experts_are_multiplied_in_one_call():
 @pytest.mark.parametrize(
     ("dtype", "dim", "qk_norm", "error"), [(torch.float32, 12, True, 1e-5), (torch.bfloat16, 80, False, 0.01)]
 )
-def test_attention_over_scattered_pages_equals_the_plain_one(dtype, dim, qk_norm, error):
+@pytest.mark.parametrize("window", [None, 2, 25])
+def test_attention_over_scattered_pages_equals_the_plain_one(dtype, dim, qk_norm, error, window):
     """Two prompts; then a draft tree after one, and a block inside the other. Unwritten slots hold NaN."""
     torch.manual_seed(0)
     config = replace(
         LLADA_8B, layers=1, heads=6, kv_heads=2, head_dim=dim, rotary_dim=8, hidden_size=8, qk_norm=qk_norm
-    )
-    module = SelfAttention(config).requires_grad_(False)
+    ).with_layers(lambda _, spec: replace(spec, window=window, query_scale=0.7))
+    module = SelfAttention(config, config.layer_specs[0]).requires_grad_(False)
     for gain in module.parameters():
         gain.normal_()
     tree = DraftTree()
     for parent in (ROOT, ROOT, 0, 1, 3, 0):
         tree.add(parent, 0, 0)
     steps = [
-        [Span(0, 60, np.arange(1, 61), None), Span(0, 70, np.full(70, 70), None)],
-        [with_tree(Span(60, 61, np.array([61]), None), tree), Span(20, 25, np.full(5, 70), None)],
+        [Span(0, 60, np.arange(1, 61), None, grid=CAUSAL), Span(0, 70, np.full(70, 70), None)],
+        [
+            with_tree(Span(60, 61, np.array([61]), None, grid=CAUSAL), tree),
+            Span(20, 25, np.full(5, 70), None),
+        ],
     ]
     pages, (plain, fast) = (
         [[4, 0, 5], [1, 2, 3]],
@@ -92,7 +100,8 @@ def test_attention_over_scattered_pages_equals_the_plain_one(dtype, dim, qk_norm
         pool.memory.fill_(torch.nan)
     for spans in steps:
         fed = sum(span.stop - span.start for span in spans)
-        qkv, rotation = torch.randn(fed, 10 * dim), rotation_at(torch.arange(fed), rope_frequencies(config))
+        qkv = torch.randn(fed, 10 * dim)
+        [rotation] = layer_rotations(config, rope_frequencies(config), torch.arange(fed), PLAIN)
         expected = PLAIN.attend(module, qkv, rotation, plain.for_step(spans, pages)[0])
         ours = CpuOps().attend(
             module, qkv.numpy(), [each.numpy() for each in rotation], fast.for_step(spans, pages)[0]

@@ -7,7 +7,7 @@ from redraft.checkpoint.shapes import LLADA2_MINI
 from redraft.kernels import quantization
 from redraft.kernels.quantization import hadamard_rotate
 from redraft.models.layers import Linear, RMSNorm, Router
-from redraft.quantization.linear import QuantizedLinear
+from redraft.quantization import methods
 from redraft.runner.runner_config import weight_bytes
 from support import FAMILIES, GOLDEN, golden_llm, mixed_jobs, run
 
@@ -37,7 +37,7 @@ def test_spreading_both_sides_keeps_their_product(linear):
 @pytest.mark.parametrize(("mode", "error"), [("int8", 0.008), ("fp8", 0.03), ("int4", 0.1)])
 def test_each_format_errs_by_no_more_than_its_bits_imply(mode, error, linear):
     x = torch.randn(20, 200)
-    assert 0 < relative_error(QuantizedLinear(linear, mode, torch.float32)(x), linear(x)) < error
+    assert 0 < relative_error(methods()[mode].load(linear, torch.float32)(x), linear(x)) < error
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
@@ -53,8 +53,8 @@ def test_every_family_quantises_and_keeps_its_norms_and_routers(family, mode):
 
 
 def test_a_16b_model_fits_a_24_gb_card_in_int8_and_16_gb_in_int4():
-    assert weight_bytes(LLADA2_MINI, torch.bfloat16, "int8") < 17e9
-    assert weight_bytes(LLADA2_MINI, torch.bfloat16, "int4") < 10.5e9
+    assert weight_bytes(LLADA2_MINI, torch.bfloat16, methods()["int8"]) < 17e9
+    assert weight_bytes(LLADA2_MINI, torch.bfloat16, methods()["int4"]) < 10.5e9
 
 
 @pytest.mark.parametrize(("mode", "message"), [("fp8", "fp8 needs"), ("int3", "quantize must be")])

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import torch
 
-from redraft.checkpoint.evidence import TRAINING_ARGUMENTS_FILE, gather_evidence
+from redraft.checkpoint.evidence import gather_evidence
 from redraft.checkpoint.hub import Repository, cached_id
 from redraft.checkpoint.model_loader import published_shapes
 from redraft.checkpoint.probe import SAMPLE_TEXT, is_small, predicts_text
@@ -16,7 +16,10 @@ from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.checkpoint.weights import INDEX_FILE, StoredWeights, shard_names
 from redraft.errors import require
 from redraft.models.config import Attention, Grid, ModelConfig
-from redraft.models.families import LLADA2, Family, Json, family_of
+from redraft.models.families import FAMILIES, Family, Json, family_of
+from redraft.quantization import stored_method
+from redraft.quantization.method import LinearMethod
+from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.utils.files import read_json
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,7 @@ class Checkpoint:
     record: Json  # what Redraft wrote about its training, if it did
     decoder: str | None = None  # the one that it was trained for, if there is evidence of that
     repository: Repository | None = None
+    stored_as: LinearMethod = UNQUANTIZED
 
     @property
     def default_decoder(self) -> str:
@@ -97,7 +101,7 @@ def describe_checkpoint(
     )
     raw = read_json(folder / "config.json")
     family = family_of(raw)
-    config = family.configure(raw)
+    config, stored_as = family.configure(raw), stored_method(raw)
 
     tokenizer = Tokenizer.load(folder, **family.template_options)
     mask_id = raw.get("mask_token_id")
@@ -113,7 +117,9 @@ def describe_checkpoint(
     traits = {key: assumed[key] for key in family.unstated if assumed and assumed.get(key)} | traits
     decoder = traits.pop("decoder", None)
     config, stop_ids = with_traits(config, traits), _stop_ids(folder, family, tokenizer)
-    checkpoint = Checkpoint(name, folder, family, config, tokenizer, stop_ids, record, decoder, repository)
+    checkpoint = Checkpoint(
+        name, folder, family, config, tokenizer, stop_ids, record, decoder, repository, stored_as
+    )
     for trait in family.unstated.keys() - traits.keys():
         _refuse_to_guess(checkpoint, trait)
     return checkpoint
@@ -146,12 +152,10 @@ def _locate(model: str | Path, revision: str | None, with_code: bool) -> tuple[P
         f"no model {str(model)!r}; give a folder, a hub id such as Zigeng/DMax-16B, tiny or tiny-base",
     )
     repository = Repository(str(model), revision)
-    code = "*.py" if with_code else "modeling_llada2*.py"  # the one family whose code names its decoder
-    needed, optional = (
-        (*ESSENTIAL_FILES, RECORD_FILE, INDEX_FILE),
-        (*SECONDARY_FILES, TRAINING_ARGUMENTS_FILE),
-    )
-    return repository.fetch(needed, (*optional, code)), repository
+    # The family is not known until its config is here.
+    evidence = sorted({pattern for family in FAMILIES.values() for pattern in family.evidence_files})
+    optional = (*SECONDARY_FILES, *evidence, *(["*.py"] if with_code else []))
+    return repository.fetch((*ESSENTIAL_FILES, RECORD_FILE, INDEX_FILE), optional), repository
 
 
 def _short_name(model: str | Path, folder: Path) -> str:
@@ -187,8 +191,7 @@ def _stop_ids(folder: Path, family: Family, tokenizer: Tokenizer) -> tuple[int, 
     for file in ("generation_config.json", "config.json"):
         declared = read_json(folder / file).get("eos_token_id")
         ids += declared if isinstance(declared, list) else [declared]
-    if family is LLADA2:
-        ids.append(tokenizer.id_of("<|endoftext|>"))  # its config names this only as padding
+    ids.append(tokenizer.id_of(family.end_of_text))
     stop_ids = tuple(dict.fromkeys(index for index in ids if index is not None))
     require(stop_ids, f"{folder} declares no end token; add eos_token_id to its config.json")
     return stop_ids

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from redraft.models.families import MERGED_EXPERT_NAMES, Names
-from redraft.models.layers import ExpertLinear, Linear
+from redraft.models.families.standard import MERGED_EXPERT_NAMES, Names
+from redraft.models.layers import ExpertLinear, Projection
 from redraft.models.transformer import Transformer
 
 
@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     name: str
     region: tuple[int | slice, ...]
     part: tuple[slice, ...] = ()  # of the published tensor, if a shard needs less than all of it
+    transposed: bool = False  # whether the published tensor is. `part` is of the tensor turned our way
 
 
 def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dict[str, list[Piece]]:
@@ -49,8 +50,10 @@ def _pieces(model: Transformer, key: str, names: Names, stored: Container[str]) 
     def split(templates: tuple[str, ...]) -> list[tuple[str, slice]]:
         if len(templates) == 1:
             return [(templates[0], slice(None))]
-        assert isinstance(module, Linear | ExpertLinear)
-        bounds = pairwise(accumulate(module.parts, initial=0))
+        assert isinstance(module, Projection)
+        # A quantised checkpoint's tensor may have one row for several outputs.
+        rows_held = getattr(module, kind).shape[len(module.weight_shape) - 2]
+        bounds = pairwise(end * rows_held // sum(module.parts) for end in accumulate(module.parts, initial=0))
         return [(template, slice(*rows)) for template, rows in zip(templates, bounds, strict=True)]
 
     if not isinstance(module, ExpertLinear):
@@ -60,6 +63,6 @@ def _pieces(model: Transformer, key: str, names: Names, stored: Container[str]) 
             return [Piece(name.format(*layer), (slice(None), rows)) for name, rows in split(merged[pattern])]
     return [
         Piece(f"{name.format(*layer, expert)}.{kind}", (expert, rows))
-        for expert in range(len(module.weight))
+        for expert in range(module.weight_shape[0])
         for name, rows in split(names[pattern])
     ]

@@ -13,8 +13,10 @@ from redraft.checkpoint.weights import Weights
 from redraft.errors import require
 from redraft.models.config import ModelConfig
 from redraft.models.families import Names
-from redraft.models.layers import RMSNorm, Router
+from redraft.models.layers import Projection
 from redraft.models.transformer import Transformer
+from redraft.quantization.method import LinearMethod, StoredTensor
+from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.utils.devices import return_freed_memory
 
 # Gives the module to use in place of a freshly loaded one, such as its packed form.
@@ -42,34 +44,36 @@ def load_model(
     finish: Finish = lambda path, module: module,
     finish_layer: Callable[[nn.Module], None] | None = None,
     shard: Shard = WHOLE,
+    stored_as: LinearMethod = UNQUANTIZED,
 ) -> Transformer:
     """`finish_layer` gets each layer as soon as it is whole, and before the next takes any memory."""
     if f"{names['head'][0]}.weight" in weights.shapes:
         config = replace(config, tied=False)  # some tied checkpoints store the head all the same
     model = build_empty(config)
+    quantized = _expect_quantized(model, stored_as)
     pieces = layout(model, names, weights.shapes)
+    for key, stored in quantized.items():
+        pieces[key] = [piece._replace(transposed=stored.transposed) for piece in pieces[key]]
     _check_complete(model, pieces, weights)
     if shard.ranks > 1:
-        state = model.state_dict()
-        pieces = {key: shard.pieces(key, state[key].shape, whole, config) for key, whole in pieces.items()}
+        pieces = {key: shard.pieces(model, key, whole, stored_as) for key, whole in pieces.items()}
         model = build_empty(shard.narrow(config))
+        _expect_quantized(model, stored_as)
 
-    modules = {path: module for path, module in model.named_modules() if hasattr(module, "weight")}
+    modules = {path: module for path, module in model.named_modules() if hasattr(module, "keeps_float32")}
     if config.tied or shard.rank:
         del modules["head"]
     model.scores = not shard.rank
     # Largest first, so that the largest passing copies are made while memory is still empty.
-    by_size = sorted(modules, key=lambda path: -modules[path].get_parameter("weight").numel())
+    by_size = sorted(modules, key=lambda path: -sum(map(torch.numel, modules[path].state_dict().values())))
     for path in list(modules) if finish_layer else by_size:
         module = modules.pop(path)
         return_freed_memory()
-        kept = torch.float32 if isinstance(module, RMSNorm | Router) else dtype
-        filled = {
-            kind: _read(
-                weights, pieces[f"{path}.{kind}"], torch.empty(tensor.shape, dtype=kept, device=device)
-            )
-            for kind, tensor in module.state_dict().items()
-        }
+        filled, usual = {}, torch.float32 if module.keeps_float32 else dtype
+        for kind, empty in module.state_dict().items():
+            key = f"{path}.{kind}"
+            kept = empty.dtype if key in quantized else usual
+            filled[kind] = _read(weights, pieces[key], torch.empty(empty.shape, dtype=kept, device=device))
         module.load_state_dict(filled, assign=True)
         del filled
         model.set_submodule(path, finish(path, module))
@@ -85,6 +89,19 @@ def load_model(
     return model
 
 
+def _expect_quantized(model: Transformer, method: LinearMethod) -> dict[str, StoredTensor]:
+    """Gives each linear module the tensors that a pre-quantised checkpoint has in place of its weight."""
+    expected = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Projection) and (tensors := method.at(path).stored(*module.weight_shape[-2:])):
+            del module.weight
+            for kind, stored in tensors.items():
+                shape = *module.weight_shape[:-2], stored.rows, stored.columns
+                module.register_buffer(kind, torch.empty(shape, dtype=stored.dtype, device="meta"))
+                expected[f"{path}.{kind}"] = stored
+    return expected
+
+
 def read_tensors(
     config: ModelConfig, names: Names, weights: Weights, keys: Sequence[str], dtype: torch.dtype
 ) -> list[torch.Tensor]:
@@ -97,13 +114,20 @@ def read_tensors(
 
 def _read(weights: Weights, pieces: list[Piece], target: torch.Tensor) -> torch.Tensor:
     for piece in pieces:
-        weights.read_into(target[piece.region], piece.name, piece.part)
+        part = (*piece.part, slice(None))[1::-1] if piece.transposed and piece.part else piece.part
+        weights.read_into(_as_published(target, piece), piece.name, part)
     return target
+
+
+def _as_published(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
+    return tensor[piece.region].mT if piece.transposed else tensor[piece.region]
 
 
 def _check_complete(model: Transformer, pieces: dict[str, list[Piece]], weights: Weights) -> None:
     state = model.state_dict()
-    expected = {piece.name: tuple(state[key][piece.region].shape) for key in pieces for piece in pieces[key]}
+    expected = {
+        piece.name: tuple(_as_published(state[key], piece).shape) for key in pieces for piece in pieces[key]
+    }
     for problem, found in (
         ("lacks", expected.keys() - weights.shapes.keys()),
         ("has the unexpected", weights.shapes.keys() - expected.keys()),

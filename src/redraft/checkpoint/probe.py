@@ -14,6 +14,7 @@ from torch import Tensor
 
 from redraft.checkpoint.model_loader import load_model
 from redraft.checkpoint.weights import Weights
+from redraft.decoding.canvas import Ints
 from redraft.models.config import ModelConfig
 from redraft.models.families import Names
 
@@ -36,15 +37,20 @@ def predicts_text(config: ModelConfig, names: Names, weights: Weights, ids: list
     model = load_model(config, names, weights, torch.device("cpu"), torch.float32)
     tokens, positions = torch.tensor(ids).clamp(max=config.vocab_size - 1), np.arange(len(ids))
     ends = config.block_grid(0).end(positions)
-    visible = torch.from_numpy((positions < ends[:, None]) | (config.attention == "full"))
+    starts = ends - config.block_size
+    if config.attention == "full":
+        starts, ends = np.zeros_like(ends), np.full_like(ends, len(ids))
     masks = torch.arange(MASK_EVERY, len(ids), MASK_EVERY)
     noisy = tokens.index_fill(0, masks, config.mask_id or 0)
-    attends = [partial(_attend, visible)] * config.layers
+    attends = [partial(_attend, starts, ends)] * config.layers
     hidden = model(noisy, None, torch.from_numpy(positions), attends, masks - int(config.shift))
     loss = F.cross_entropy(model.head(hidden), tokens[masks]).item()
     return loss < TRAINED_BELOW * math.log(config.vocab_size)
 
 
-def _attend(visible: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(starts: Ints, ends: Ints, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """`starts` and `ends` are those of each position's block."""
+    keys = np.arange(len(k))
+    visible = torch.from_numpy((keys > starts[:, None] - (window or np.inf)) & (keys < ends[:, None]))
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # [heads, positions, head_dim]
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1)

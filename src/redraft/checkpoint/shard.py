@@ -6,10 +6,16 @@ a partial output, which the ranks sum. All hold the embedding, norms and routers
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from redraft.checkpoint.layout import Piece
 from redraft.errors import require
-from redraft.models.config import ModelConfig
+from redraft.models.config import LayerSpec, ModelConfig
+from redraft.models.layers import Projection
+from redraft.models.transformer import Transformer
+from redraft.quantization.method import LinearMethod
+
+Sizes = TypeVar("Sizes", ModelConfig, LayerSpec)
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,9 @@ class Shard:
     ranks: int = 1
 
     def check(self, config: ModelConfig) -> None:
-        most = min(config.heads, config.moe.experts if config.moe else config.heads)
+        specs = config.layer_specs
         possible = [
-            ranks
-            for ranks in range(1, most + 1)
-            if not config.heads % ranks and not (config.kv_heads % ranks and ranks % config.kv_heads)
+            ranks for ranks in range(1, specs[0].heads + 1) if all(_splits(spec, ranks) for spec in specs)
         ]
         require(
             self.ranks in possible,
@@ -36,51 +40,68 @@ class Shard:
         return range(first, max(count * (self.rank + 1) // self.ranks, first + 1))
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
-        moe = config.moe
+        return replace(self._narrow(config), custom_layers=tuple(map(self._narrow, config.custom_layers)))
+
+    def _narrow(self, sizes: Sizes) -> Sizes:
+        moe = sizes.moe
         if moe and self.ranks > 1:
             shared_width = moe.shared_width and len(self.of(moe.shared_width))
             moe = replace(moe, held=self.of(moe.experts), shared_width=shared_width)
         return replace(
-            config,
-            heads=len(self.of(config.heads)),
-            kv_heads=len(self.of(config.kv_heads)),
-            mlp_width=len(self.of(config.mlp_width)),
+            sizes,
+            heads=len(self.of(sizes.heads)),
+            kv_heads=len(self.of(sizes.kv_heads)),
+            mlp_width=len(self.of(sizes.mlp_width)),
             moe=moe,
         )
 
-    def pieces(
-        self, key: str, shape: tuple[int, ...], whole: list[Piece], config: ModelConfig
-    ) -> list[Piece]:
+    def pieces(self, model: Transformer, key: str, whole: list[Piece], method: LinearMethod) -> list[Piece]:
         """What to read for this rank's part of the whole model's tensor `key`."""
-        axis, kept = self._kept(key, shape, config)
-        if sum(map(len, kept)) == shape[axis]:
+        path, _, kind = key.rpartition(".")
+        module = model.get_submodule(path)
+        if not isinstance(module, Projection):
             return whole
-        return [part for piece in whole for part in _within(piece, axis, shape[axis], kept)]
+        axis, kept = self._kept(path, module.weight_shape, model.config)
+        length, stored_length = module.weight_shape[axis], getattr(module, kind).shape[axis]
+        if sum(map(len, kept)) == length or stored_length == 1:
+            return whole
+        kept = [method.at(path).shard(stretch, length, stored_length) for stretch in kept]
+        return [part for piece in whole for part in _within(piece, axis, stored_length, kept)]
 
-    def _kept(self, key: str, shape: tuple[int, ...], config: ModelConfig) -> tuple[int, list[range]]:
-        """The axis along which the tensor is cut, and the stretches that this rank joins."""
+    def _kept(self, path: str, shape: tuple[int, ...], config: ModelConfig) -> tuple[int, list[range]]:
+        """The axis along which the module's weight is cut, and the stretches that this rank joins."""
 
-        def heads(count: int, after: int = 0) -> range:
+        def heads(spec: LayerSpec, count: int, after: int = 0) -> range:
             own = self.of(count)
-            return range((after + own.start) * config.head_dim, (after + own.stop) * config.head_dim)
+            return range((after + own.start) * spec.head_dim, (after + own.stop) * spec.head_dim)
 
-        match key.split(".")[-2]:
-            case "qkv":
-                queries, keys = config.heads, config.kv_heads
-                return 0, [heads(queries), heads(keys, queries), heads(keys, queries + keys)]
-            case "out":
-                return 1, [heads(config.heads)]
-            case "gate_up":
+        match path.split("."):
+            case ["layers", index, "attention", name]:
+                spec = config.layer_specs[int(index)]
+                queries, keys = spec.heads, spec.kv_heads
+                if name == "out":
+                    return 1, [heads(spec, queries)]
+                return 0, [
+                    heads(spec, queries),
+                    heads(spec, keys, queries),
+                    heads(spec, keys, queries + keys),
+                ]
+            case [*_, "gate_up"]:
                 gate = self.of(width := shape[0] // 2)
                 return 0, [gate, range(width + gate.start, width + gate.stop)]
-            case "down":
+            case [*_, "down"]:
                 return 1, [self.of(shape[1])]
-            case "experts_gate_up" | "experts_down":
+            case [*_, "experts_gate_up" | "experts_down"]:
                 return 0, [self.of(shape[0])]
         return 0, [range(shape[0])]
 
 
 WHOLE = Shard()
+
+
+def _splits(spec: LayerSpec, ranks: int) -> bool:
+    kv_heads_split = not spec.kv_heads % ranks or not ranks % spec.kv_heads
+    return not spec.heads % ranks and kv_heads_split and (not spec.moe or ranks <= spec.moe.experts)
 
 
 def _within(piece: Piece, axis: int, length: int, kept: list[range]) -> Iterator[Piece]:
@@ -95,8 +116,8 @@ def _within(piece: Piece, axis: int, length: int, kept: list[range]) -> Iterator
         if first >= stop:
             continue
         if isinstance(index, int):  # one expert, stored by itself
-            yield Piece(piece.name, (at, *region[1:]))
+            yield piece._replace(region=(at, *region[1:]))
         else:
             region[axis] = slice(at, at + stop - first)
             part = (*[slice(None)] * axis, slice(first - covered.start, stop - covered.start))
-            yield Piece(piece.name, tuple(region), part)
+            yield piece._replace(region=tuple(region), part=part)

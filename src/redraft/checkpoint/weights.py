@@ -25,8 +25,8 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, prequantized: bool = False) -> None:
+        self.folder, self.prequantized = folder, prequantized
         self.shapes: Mapping[str, tuple[int, ...]] = {}
         self._files: dict[str, tuple[Path, safe_open]] = {}
         sizes: Counter[torch.dtype] = Counter()
@@ -35,16 +35,17 @@ class StoredWeights:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 tensor = file.get_slice(name)
                 require(
-                    tensor.get_dtype() in STORED_DTYPES,
+                    prequantized or tensor.get_dtype() in STORED_DTYPES,
                     f"{name} is stored as {tensor.get_dtype()}; use an unquantised checkpoint",
                 )
                 self.shapes[name], self._files[name] = tuple(tensor.get_shape()), (folder / shard, file)
-                sizes[STORED_DTYPES[tensor.get_dtype()]] += torch.Size(self.shapes[name]).numel()
+                if dtype := STORED_DTYPES.get(tensor.get_dtype()):
+                    sizes[dtype] += torch.Size(self.shapes[name]).numel()
         self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
+    def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
         """Another process opens the files for itself."""
-        return StoredWeights, (self.folder,)
+        return StoredWeights, (self.folder, self.prequantized)
 
     def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
         path, file = self._files[name]

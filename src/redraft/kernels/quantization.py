@@ -1,4 +1,4 @@
-"""Weight formats, in plain PyTorch. Each needs only the weights: there is no calibration data."""
+"""The encodings of weights that the kernels can multiply, in plain PyTorch. None needs calibration data."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,7 +13,8 @@ Mode = Literal["int8", "fp8", "int4"]
 GROUP = 64
 SLICE_ELEMENTS = 2**24
 CACHED_ELEMENTS = 2**19
-BITS: dict[Mode, float] = {"int8": 8, "fp8": 8, "int4": 4 + 32 / GROUP}
+# The fields of `Quantized`. Unquantised weights are their own codes, with no scales.
+KernelWeight = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class Quantized(NamedTuple):

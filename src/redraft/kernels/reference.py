@@ -1,12 +1,17 @@
 """Each op in plain, differentiable PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 ExpertLinear = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, how many each has)
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def hybrid_embedding(tokens: Tensor, mask: Tensor, beliefs: Tensor) -> Tensor:
@@ -31,9 +36,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, torch.cat([second, first], dim=-1), sin)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def glu(gate_up: Tensor, activation: str) -> Tensor:
+    """A gated linear unit: SwiGLU or GeGLU."""
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return ACTIVATIONS[activation](gate) * up
 
 
 def route_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -59,12 +65,18 @@ def route_sigmoid(
 
 
 def mix_experts(
-    x: Tensor, weights: Tensor, experts: Tensor, count: int, gate_up: ExpertLinear, down: ExpertLinear
+    x: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    count: int,
+    gate_up: ExpertLinear,
+    down: ExpertLinear,
+    activation: str,
 ) -> Tensor:
     """Sorts the tokens by expert, so that each of the `count` is read at most once."""
     chosen, order = experts.flatten().sort(stable=True)
     counts = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device)).diff()
-    outputs = down(swiglu(gate_up(x.index_select(0, order // experts.shape[1]), counts)), counts)
+    outputs = down(glu(gate_up(x.index_select(0, order // experts.shape[1]), counts), activation), counts)
     by_token = outputs.index_select(0, order.argsort()).unflatten(0, experts.shape)
     return (by_token * weights[..., None]).sum(dim=1)
 

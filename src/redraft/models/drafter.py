@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from redraft.decoding.proposal import Candidates, Guess, Proposal, Slot
 from redraft.kernels import reference
 from redraft.models.config import ModelConfig
-from redraft.models.layers import Linear, RMSNorm
+from redraft.models.layers import Linear
 from redraft.models.ops import PLAIN, LayerKV, Ops
-from redraft.models.transformer import Layer, rope_frequencies, rotation_at
+from redraft.models.rope import layer_rotations, rope_frequencies
+from redraft.models.transformer import Layer, norm_for
 
 CANDIDATES = 8  # for each slot
 # A drafter learns the target's distribution at this temperature: its task is nearer to naming the top token
@@ -67,13 +68,16 @@ class Drafter(nn.Module):
     ) -> None:
         super().__init__()
         self.target_layers, self.slots, width = tuple(target_layers), slots, target.hidden_size
+        self.target_config = target
         self.mask = nn.Parameter(torch.empty(width))
         self.belief_embedding = nn.Parameter(torch.empty(width))
         self.slot_embedding = nn.Parameter(torch.empty(slots, width))
         self.from_target = Linear(2 * width, width)
         self.from_guess = Linear(2 * width, width)
-        self.layers = nn.ModuleList(Layer(replace(target, moe=None), index) for index in target_layers)
-        self.norm = RMSNorm(width, target.norm_eps)
+        self.layers = nn.ModuleList(
+            Layer(target, replace(target.layer_specs[index], moe=None)) for index in target_layers
+        )
+        self.norm = norm_for(target, width)
         self.readout = Linear(width, width, width)
         self.keep = Linear(width, 1, bias=True)
         self.register_buffer("vocabulary", torch.empty(vocab_size, dtype=torch.int64))
@@ -89,10 +93,10 @@ class Drafter(nn.Module):
         """`embed` is the target's. Under `kv`, a draft's slots see each other and the earlier text."""
         drafts = len(inputs.states)
         positions = inputs.root_positions[:, None] + torch.arange(self.slots, device=self.mask.device)
-        rotation = tuple(map(ops.from_torch, rotation_at(positions.flatten(), self.frequencies)))
+        rotations = layer_rotations(self.target_config, self.frequencies, positions.flatten(), ops)
         x = ops.from_torch(self._embed(inputs, embed).flatten(0, 1))
-        for layer, own_kv in zip(self.layers, kv, strict=True):
-            x = layer(x, rotation, own_kv, None, ops)
+        for layer, index, own_kv in zip(self.layers, self.target_layers, kv, strict=True):
+            x = layer(x, rotations[index], own_kv, None, ops)
         hidden = ops.to_torch(ops.norm(self.norm, x))
         cases = hidden[:, None] + self.readout(hidden).unflatten(1, (2, -1))
         keep = self.keep(hidden).float().view(drafts, self.slots)

@@ -1,33 +1,55 @@
-"""The modules that hold weights. Norms and routers are float32; the rest take the model's dtype."""
+"""The modules that hold weights. Those with `keeps_float32` do so; the rest take the model's dtype."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from redraft.kernels import reference
+from redraft.kernels.quantization import KernelWeight
 from redraft.models.config import MoEConfig
 
 
 class Embedding(nn.Module):
-    def __init__(self, vocab_size: int, width: int, mask_id: int | None) -> None:
+    keeps_float32 = False
+
+    def __init__(self, vocab_size: int, width: int, mask_id: int | None, scale: float = 1.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
-        self.mask_id = mask_id
+        self.mask_id, self.scale = mask_id, scale
 
     def forward(self, tokens: Tensor, beliefs: Tensor | None = None) -> Tensor:
         """Belief 1 is the token and 0 the mask. Without beliefs, every token is hard."""
-        hard = F.embedding(tokens, self.weight).float()
-        if beliefs is None:
-            return hard
-        return reference.hybrid_embedding(hard, self.weight[self.mask_id].float(), beliefs)
+        x = F.embedding(tokens, self.weight).float()
+        if beliefs is not None:
+            x = reference.hybrid_embedding(x, self.weight[self.mask_id].float(), beliefs)
+        return x if self.scale == 1 else x * self.scale
 
 
-class Linear(nn.Linear):
+class Projection(nn.Module):
+    """A linear module in any format, as the loader and the Triton kernels see it. See `LinearMethod`."""
+
+    weight: Any  # typed by each subclass
+    bias: Any
+    parts: tuple[int, ...]  # the widths of the outputs that it stacks
+    weight_shape: torch.Size  # unquantised
+    keeps_float32 = False
+    float32_output = False
+    quantized = False
+    rotates = False  # whether its weights expect inputs that have been through `hadamard_rotate`
+
+    @property
+    def kernel_weight(self) -> KernelWeight:
+        return self.weight, None, None
+
+
+class Linear(nn.Linear, Projection):
     """One or more projections of the same input, fused."""
 
     def __init__(self, inputs: int, *parts: int, bias: bool = False) -> None:
         super().__init__(inputs, sum(parts), bias)
-        self.parts = parts
+        self.parts, self.weight_shape = parts, self.weight.shape
 
     def reset_parameters(self) -> None:
         """Weights always come from a checkpoint."""
@@ -39,6 +61,8 @@ class Linear(nn.Linear):
 class Head(Linear):
     """Gives float32 logits whatever its weights: in bfloat16 the top two often tie."""
 
+    float32_output = True
+
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32:
             return super().forward(x).float()
@@ -47,11 +71,11 @@ class Head(Linear):
         return torch.cat([F.linear(x, rows.float()) for rows in self.weight.split(4096)], dim=-1)
 
 
-class ExpertLinear(nn.Module):
+class ExpertLinear(Projection):
     def __init__(self, experts: int, inputs: int, *parts: int) -> None:
         super().__init__()
-        self.parts = parts
-        self.weight = nn.Parameter(torch.empty(experts, sum(parts), inputs))
+        self.weight, self.bias = nn.Parameter(torch.empty(experts, sum(parts), inputs)), None
+        self.parts, self.weight_shape = parts, self.weight.shape
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """`x` is sorted by expert, and `counts` says how many of its rows each has."""
@@ -68,17 +92,28 @@ def _as_input(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    keeps_float32 = True
+
+    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.eps = eps
+        self.eps, self.offset = eps, offset
+
+    @property
+    def gain(self) -> Tensor:
+        return self.weight + self.offset if self.offset else self.weight
+
+    def fold_offset(self) -> None:
+        """Saves an addition in every forward. The weight is then no longer the checkpoint's."""
+        self.weight.data, self.offset = self.gain.detach(), 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        return reference.rms_norm(x, self.weight, self.eps)
+        return reference.rms_norm(x, self.gain, self.eps)
 
 
 class Router(nn.Module):
     expert_bias: Tensor
+    keeps_float32 = True
 
     def __init__(self, width: int, config: MoEConfig) -> None:
         super().__init__()
@@ -87,16 +122,13 @@ class Router(nn.Module):
         if config.scoring == "sigmoid":
             self.register_buffer("expert_bias", torch.empty(config.experts))
 
-    def skew(self, positions: int) -> Tensor | None:
-        """What is added to the logits, which is nothing unless the weights are random."""
-        return None
-
     def logits(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return F.linear(x, self.weight, self.skew(len(x)))
+        return F.linear(x, self.weight)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.choose(self.logits(x))
+        with torch.autocast(x.device.type, enabled=False):
+            logits = self.logits(x)
+        return self.choose(logits)
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's weights and experts, both [positions, top_k]."""

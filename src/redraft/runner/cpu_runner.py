@@ -1,6 +1,7 @@
 """The CPU fast path: the model's operations on Numba kernels, with activations as NumPy arrays."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from redraft.kernels.cpu import attention, pointwise
 from redraft.kernels.cpu.packing import Array, aligned_empty, as_array
 from redraft.kernels.cpu.threads import thread_count
 from redraft.kernels.cpu.tile import PANEL
+from redraft.models.config import Activation
 from redraft.models.layers import RMSNorm
 from redraft.models.ops import LayerKV, Ops
 from redraft.runner.kv_cache import KVPool
@@ -27,32 +29,43 @@ NO_GAINS = (np.zeros(0, np.float32), np.zeros(0, np.float32))
 class PanelKVPool(KVPool):
     """Keys and values as `kernels.cpu.attention` lays them out."""
 
-    def allocate(self) -> None:
-        config = self.config
-        width = -(-config.head_dim // PANEL) * PANEL
-        shape = config.layers, pages_for(self.tokens), config.kv_heads, 2, PAGE, width
-        self.memory = aligned_empty(shape, self.dtype)
-        self._layers = as_array(self.memory)
+    def layer_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+        return pages_for(self.tokens), kv_heads, 2, PAGE, -(-head_dim // PANEL) * PANEL
+
+    def empty(self, size: int) -> Tensor:
+        return aligned_empty((size,), self.dtype)
+
+    @cached_property
+    def _arrays(self) -> list[Array]:
+        return [as_array(layer) for layer in self.layers]
+
+    @cached_property
+    def _tile_positions(self) -> int:
+        sharing = max(spec.heads // spec.kv_heads for spec in self.config.layer_specs)
+        return max(attention.TILE_QUERIES // sharing, 1)
 
     def copy(self, sources: Ints, targets: Ints) -> None:
-        attention.copy_slots(self._layers, self.config.head_dim, sources, targets)
+        for (_, head_dim), stack in self.stacks.items():
+            attention.copy_slots(as_array(stack), head_dim, sources, targets)
 
     def read(self, layer: int, pages: Sequence[int], length: int) -> Tensor:
-        keys, values = self.memory[layer, list(pages)].flatten(3).unbind(dim=2)
+        keys, values = self.layers[layer][list(pages)].flatten(3).unbind(dim=2)
         keys = keys.unflatten(2, (PAGE // PANEL, -1, PANEL)).permute(0, 2, 4, 1, 3).flatten(0, 2)
         values = values.unflatten(2, (-1, PAGE, PANEL)).permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)
-        return torch.stack([keys, values])[:, :length, :, : self.config.head_dim]
+        return torch.stack([keys, values])[:, :length, :, : self.config.layer_specs[layer].head_dim]
 
     def for_step(self, spans: Sequence[Span], pages: Sequence[Sequence[int]]) -> list[LayerKV]:
-        tile_positions = max(attention.TILE_QUERIES * self.config.kv_heads // self.config.heads, 1)
+        visible = np.concatenate([span.visible for span in spans])
         step = (
             np.concatenate(pages),
             slots_of(spans, pages),
-            np.concatenate([span.visible for span in spans]),
+            # Only a layer with a window reads these.
+            np.concatenate([span.block_starts() for span in spans]) if self.config.has_windows else visible,
+            visible,
             np.concatenate([span.ancestors() for span in spans]),
-            tiles_of(spans, pages, tile_positions),
+            tiles_of(spans, pages, self._tile_positions),
         )
-        return [(layer, *step) for layer in self._layers]
+        return [(layer, *step) for layer in self._arrays]
 
 
 class CpuOps(Ops):
@@ -65,20 +78,25 @@ class CpuOps(Ops):
         return torch.from_numpy(x)
 
     def norm(self, module: RMSNorm, x: Array) -> Array:
-        return pointwise.rms_norm(x, module.weight.numpy(), module.eps)
+        return pointwise.rms_norm(x, module.gain.numpy(), module.eps)
 
     def linear(self, module: Any, x: Array) -> Array:
         return module.matrix.multiply(x)
 
-    def gated_linear(self, module: Any, x: Array) -> Array:
-        return module.matrix.multiply(x, gated=True)
+    def gated_linear(self, module: Any, x: Array, activation: Activation) -> Array:
+        if activation == "silu":
+            return module.matrix.multiply(x, gated=True)
+        return pointwise.geglu(module.matrix.multiply(x))
 
     def attend(self, module: Any, qkv: Array, rotation: Any, kv: LayerKV) -> Array:
-        gains, eps = NO_GAINS, 0.0
-        if isinstance(module.q_norm, RMSNorm):
-            gains, eps = (module.q_norm.weight.numpy(), module.k_norm.weight.numpy()), module.q_norm.eps
+        spec, gains, eps = module.spec, NO_GAINS, 0.0
+        if spec.qk_norm:
+            gains, eps = (module.q_norm.gain.numpy(), module.k_norm.gain.numpy()), module.q_norm.eps
         cos, sin = rotation
-        return attention.attend(qkv, module.head_dim, gains, eps, cos[:, 0], sin[:, 0], *kv, thread_count())
+        return attention.attend(
+            qkv, spec.head_dim, spec.query_scale, spec.window or 0, gains, eps, cos[:, 0], sin[:, 0],
+            *kv, thread_count(),
+        )  # fmt: skip
 
 
 class CpuRunner(ModelRunner):

@@ -11,12 +11,14 @@ from redraft.checkpoint.model_loader import build_empty, load_model, read_tensor
 from redraft.checkpoint.shard import WHOLE, Shard
 from redraft.checkpoint.weights import RandomWeights, Weights
 from redraft.errors import RedraftError, require
-from redraft.kernels.quantization import BITS, Mode
 from redraft.models.config import ModelConfig
 from redraft.models.drafter import Drafter
 from redraft.models.families import Names
-from redraft.models.layers import ExpertLinear, Head, Linear, Router
-from redraft.quantization.linear import QuantizedLinear, mode_at
+from redraft.models.layers import Head, Linear, Projection, RMSNorm, Router
+from redraft.models.transformer import Transformer
+from redraft.quantization import int4, int8
+from redraft.quantization.method import LinearMethod
+from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.runner.draft_runner import DraftRunner
 from redraft.runner.kv_cache import KVPool, bytes_per_token
 from redraft.runner.model_runner import ModelRunner
@@ -33,7 +35,7 @@ class RunnerConfig:
     names: Names
     device: torch.device
     dtype: torch.dtype
-    mode: Mode | None
+    method: LinearMethod
     kv_tokens: int | None
     max_batch: int
     fused: bool
@@ -52,7 +54,7 @@ class RunnerConfig:
     def pool_size(self) -> int:
         """In tokens. A model that cannot fit is refused here, before any of it is read."""
         config, device = self.shard.narrow(self.config), self.device
-        needed = weight_bytes(config, self.dtype, self.mode)
+        needed = weight_bytes(config, self.dtype, self.method)
         free = usable_memory(device) / (self.shard.ranks if device.type == "cpu" else 1)
         if needed > free:
             raise RedraftError(
@@ -64,18 +66,23 @@ class RunnerConfig:
         require(0 < tokens <= room, f"{device} has room for the KV of {room} tokens; use fewer kv_tokens")
         return tokens
 
-    def load(self, weights: Weights, pool_size: int) -> ModelRunner:
-        device = self.device
+    def load_model(self, weights: Weights) -> Transformer:
+        """Frozen, and in the form that this back end applies."""
+        finish = partial(self._finish, weights)
         model = load_model(
             self.config,
             self.names,
             weights,
-            device,
+            self.device,
             self.dtype,
-            partial(self._finish, weights),
+            finish,
             shard=self.shard,
+            stored_as=self.method,
         )
-        model.requires_grad_(False)
+        return model.requires_grad_(False)
+
+    def load(self, weights: Weights, pool_size: int) -> ModelRunner:
+        model, device = self.load_model(weights), self.device
         if self.packs:
             from redraft.runner.cpu_runner import CpuRunner, PanelKVPool  # Numba is slow to import
 
@@ -102,38 +109,37 @@ class RunnerConfig:
     def _for_drafting(self, module: Linear) -> nn.Module:
         """A draft need not be exact, so on a CPU it is always made in int8."""
         if self.packs:
-            from redraft.quantization.packed import Packed
-
-            return Packed(module, "int8")
+            return int8.METHOD.pack(module)
         return module.requires_grad_(False).to(self.device, self.activations)
 
     def _finish(self, weights: Weights, path: str, module: nn.Module) -> nn.Module:
         if isinstance(module, Router) and isinstance(weights, RandomWeights):
             return SkewedRouter(module, path)
-        if not isinstance(module, Linear | ExpertLinear):
+        if isinstance(module, RMSNorm):
+            module.fold_offset()
+        if not isinstance(module, Projection):
             return module
-        mode = self.mode and mode_at(path, self.mode)
-        if self.packs:
-            from redraft.quantization.packed import Packed
-
-            return Packed(module, mode)
-        return QuantizedLinear(module, mode, self.activations) if mode else module
+        method = self.method.at(path)
+        return method.pack(module) if self.packs else method.load(module, self.activations)
 
     def _remedy(self, config: ModelConfig, free: float) -> str:
-        smaller: tuple[Mode, ...] = ("int8", "int4")
+        smaller = (each for each in (int8.METHOD, int4.METHOD) if not self.method.prequantized)
         fitting = next(
-            (mode for mode in smaller if weight_bytes(config, self.dtype, mode) < 0.9 * free), None
+            (each for each in smaller if weight_bytes(config, self.dtype, each) < 0.9 * free), None
         )
         remedy = (
-            f"try quantize={fitting}" if fitting else "no quantize mode would fit, so use a smaller model"
+            f"try quantize={fitting.name}"
+            if fitting
+            else "no quantize mode would fit, so use a smaller model"
         )
         return remedy + (", or more GPUs with tensor_parallel" if self.device.type == "cuda" else "")
 
 
-def weight_bytes(config: ModelConfig, dtype: torch.dtype, mode: Mode | None) -> float:
-    model, total = build_empty(config), 0.0
-    for name, parameter in model.named_parameters(remove_duplicate=not mode):
+def weight_bytes(config: ModelConfig, dtype: torch.dtype, method: LinearMethod) -> float:
+    model, bits = build_empty(config), 0.0
+    # A tied head takes memory of its own once it is quantised.
+    for name, parameter in model.named_parameters(remove_duplicate=method.at("head") is UNQUANTIZED):
         path = name.rpartition(".")[0]
-        quantized = isinstance(model.get_submodule(path), Linear | ExpertLinear)
-        total += parameter.numel() * (BITS[mode_at(path, mode)] / 8 if mode and quantized else dtype.itemsize)
-    return total
+        own = method.at(path) if isinstance(model.get_submodule(path), Projection) else UNQUANTIZED
+        bits += parameter.numel() * own.bits(dtype)
+    return bits / 8

@@ -7,6 +7,7 @@ Uniform routing would touch 163, and random weights, to which all masks look ali
 import zlib
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.models.layers import Router
@@ -33,6 +34,7 @@ class SkewedRouter(Router):
             low, high = (skew, high) if touched > TOUCHED_SHARE * experts else (low, skew)
         self.table = torch.lerp(own, shared, high).flatten(0, 1)
 
-    def skew(self, positions: int) -> Tensor:
-        repeats = -(-positions // len(self.table))
-        return (self.table if repeats <= 1 else self.table.repeat(repeats, 1))[:positions]
+    def logits(self, x: Tensor) -> Tensor:
+        repeats = -(-len(x) // len(self.table))
+        skew = self.table if repeats <= 1 else self.table.repeat(repeats, 1)
+        return F.linear(x, self.weight, skew[: len(x)])

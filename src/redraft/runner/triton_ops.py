@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from redraft.kernels.gpu import attention, matmul, pointwise, routing
-from redraft.kernels.quantization import Quantized, hadamard, hadamard_rotate
-from redraft.models.layers import Embedding, Head, Linear, RMSNorm
+from redraft.kernels.quantization import KernelWeight, hadamard, hadamard_rotate
+from redraft.models.config import Activation
+from redraft.models.layers import Embedding, Projection, RMSNorm
 from redraft.models.ops import Ops
 from redraft.models.transformer import MoE, SelfAttention, Transformer
-from redraft.quantization.linear import QuantizedLinear
 from redraft.runner.buckets import StepBuffers
 
 FEW_POSITIONS = 64  # beyond, unquantised products go to cuBLAS
@@ -32,57 +32,56 @@ class TritonOps(Ops):
 
     def __init__(self, model: Transformer, step: StepBuffers, dtype: torch.dtype, plain: Ops) -> None:
         super().__init__(plain.sum_over_shards)
-        self.step, self.dtype, config = step, dtype, model.config
+        self.step, self.dtype, specs = step, dtype, model.config.layer_specs
         # One row for each layer, zeroed in one launch.
-        self._expert_counts = iter(
-            step.slots.new_zeros(config.layers, config.moe.experts if config.moe else 0)
-        )
+        most_experts = max(spec.moe.experts if spec.moe else 0 for spec in specs)
+        self._expert_counts = iter(step.slots.new_zeros(len(specs), most_experts))
         self._before_routers = {layer.mlp_norm for layer in model.layers if isinstance(layer.mlp, MoE)}
         self._router_input: Tensor | None = None  # that norm's output, in float32
 
     def embed(self, module: Embedding, tokens: Tensor, beliefs: Tensor | None) -> Residual:
         assert beliefs is not None
-        return Residual(pointwise.embed(module.weight, tokens, beliefs, module.mask_id or 0))
+        return Residual(pointwise.embed(module.weight, tokens, beliefs, module.mask_id or 0, module.scale))
 
     def norm(self, module: RMSNorm, x: Residual) -> Tensor:
         self._router_input = torch.empty_like(x.stream) if module in self._before_routers else None
         update, routed, x.update, x.routed = x.update, x.routed, None, None
         return pointwise.add_norm(
-            x.stream, update, routed, module.weight, module.eps, self.dtype, self._router_input
+            x.stream, update, routed, module.gain, module.eps, self.dtype, self._router_input
         )
 
-    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
+    def linear(self, module: Projection, x: Tensor) -> Tensor:
         return _linear(module, x)
 
-    def gated_linear(self, module: nn.Module, x: Tensor) -> Tensor:
-        return _linear(module, x, gated=True)
+    def gated_linear(self, module: Projection, x: Tensor, activation: Activation) -> Tensor:
+        return _linear(module, x, activation)
 
-    def output_linear(self, module: nn.Module, x: Tensor) -> Tensor:
+    def output_linear(self, module: Projection, x: Tensor) -> Tensor:
         return _linear(module, x, in_parts=True)
 
     def attend(
         self, module: SelfAttention, qkv: Tensor, rotation: Any, kv: tuple[Tensor, Tensor, Tensor]
     ) -> Tensor:
-        step, gains = self.step, [*module.q_norm.parameters(), *module.k_norm.parameters()]
-        queries = pointwise.rotate_and_store(
-            qkv, gains, getattr(module.q_norm, "eps", 0.0), rotation, step.slots, *kv[:2]
-        )
-        return attention.attend(queries, *kv, step.tiles, step.visible, step.ancestors).flatten(1)
+        step, spec = self.step, module.spec
+        norms = [each for each in (module.q_norm, module.k_norm) if isinstance(each, RMSNorm)]
+        gains, eps = [norm.gain for norm in norms], norms[0].eps if norms else 0.0
+        queries = pointwise.rotate_and_store(qkv, gains, eps, rotation, step.slots, *kv[:2])
+        seen = step.block_starts, step.visible, step.ancestors
+        return attention.attend(queries, *kv, step.tiles, *seen, spec.window, spec.query_scale).flatten(1)
 
     def experts(self, module: MoE, x: Tensor) -> Tensor:
         """[positions, top_k, hidden]: each chosen expert's weighted output."""
         router, moe = module.router, module.router.config
         assert self._router_input is not None
-        logits = self._router_input @ router.weight.T  # in float32, cuBLAS is the faster
+        logits = router.logits(self._router_input)  # in float32, cuBLAS is the faster
         bias = router.expert_bias if moe.scoring == "sigmoid" else None
         settings = moe.top_k, moe.groups, moe.top_groups, moe.scale
-        routes = routing.route(
-            logits, router.skew(len(x)), bias, self.step.slots, next(self._expert_counts), *settings
-        )
+        counts = next(self._expert_counts)[: moe.experts]
+        routes = routing.route(logits, bias, self.step.slots, counts, *settings)
         if held := module.held:
             own = slice(held.start, held.stop)
             routes = routes._replace(counts=routes.counts[own], pairs=routes.pairs[own])
-        inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes)
+        inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes, module.activation)
         return matmul.experts_down(*_operands(module.experts_down, inner), routes).unflatten(0, (len(x), -1))
 
     def add(self, residual: Residual, *updates: Tensor) -> Residual:
@@ -92,17 +91,24 @@ class TritonOps(Ops):
             updates = (self.sum_over_shards(torch.cat(parts, dim=1).sum(dim=1)),)
         return Residual(residual.stream, *reversed(updates))
 
+    def add_normed(self, norm: RMSNorm, residual: Residual, *updates: Tensor) -> Residual:
+        total = self.add(Residual(torch.zeros_like(residual.stream)), *updates)
+        normed = pointwise.add_norm(
+            total.stream, total.update, total.routed, norm.gain, norm.eps, torch.float32
+        )
+        return Residual(residual.stream, normed)
 
-def _linear(module: nn.Module, x: Tensor, gated: bool = False, in_parts: bool = False) -> Tensor:
-    if isinstance(module, Linear) and len(x) > FEW_POSITIONS:
-        return pointwise.swiglu(module(x)) if gated else module(x)  # cuBLAS
-    assert isinstance(module, Linear | QuantizedLinear)
-    dtype = torch.float32 if isinstance(module, Head) else getattr(module, "output_dtype", x.dtype)
-    return matmul.linear(*_operands(module, x), module.bias, dtype, gated=gated, in_parts=in_parts)
+
+def _linear(
+    module: Projection, x: Tensor, activation: Activation | None = None, in_parts: bool = False
+) -> Tensor:
+    if len(x) > FEW_POSITIONS and not module.quantized:
+        return pointwise.glu(module(x), activation) if activation else module(x)  # cuBLAS
+    dtype = torch.float32 if module.float32_output else x.dtype
+    return matmul.linear(*_operands(module, x), module.bias, dtype, activation=activation, in_parts=in_parts)
 
 
-def _operands(module: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | Quantized]:
-    if not isinstance(module, QuantizedLinear):
-        return x, module.get_parameter("weight")
-    rotate = partial(matmul.linear, weight=hadamard(x.device, x.dtype))
-    return hadamard_rotate(x, rotate) if module.rotates else x, module.quantized
+def _operands(module: Projection, x: Tensor) -> tuple[Tensor, KernelWeight]:
+    if module.rotates:
+        x = hadamard_rotate(x, partial(matmul.linear, weight=(hadamard(x.device, x.dtype), None, None)))
+    return x, module.kernel_weight

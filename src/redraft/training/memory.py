@@ -9,7 +9,7 @@ from torch import nn
 
 from redraft.checkpoint.model_loader import build_empty
 from redraft.errors import RedraftError
-from redraft.models.config import ModelConfig
+from redraft.models.config import LayerSpec, ModelConfig
 from redraft.models.layers import Linear
 from redraft.training.recipe import Recipe
 
@@ -96,20 +96,25 @@ class Budget:
         return held / self.processes + gathered * in_use + served
 
     def _activations(self, plan: Plan) -> float:
-        config, moe = self.config, self.config.moe
-        width, heads = config.hidden_size, (config.heads + config.kv_heads) * config.head_dim
-        narrow = 2 * width + 4 * heads + 4 * config.mlp_width
-        if moe:
-            narrow += moe.top_k * (3 * width + 4 * moe.width)
-        if self.dense_scores:
-            narrow += config.heads * self.positions
-        a_layer = 4 * (4 * width + 2 * heads) + self.activation_bytes * narrow
+        config, width = self.config, self.config.hidden_size
+        a_layer = max(map(self._layer_activations, config.layer_specs))
         passes = 2 if self.recipe.objective == "dparallel" else 1
         positions = plan.micro_batch_size * self.positions * passes
         # In mixed precision, each layer's 16-bit copy of its weights is kept for the gradient too.
         casts = 2 * _sizes(config).layer if self.activation_bytes == 2 and not self.recipe.lora_rank else 0
         layers = 2 if plan.gradient_checkpointing else config.layers + 1
         return layers * (positions * a_layer + casts) + positions * 4 * width * config.layers
+
+    def _layer_activations(self, spec: LayerSpec) -> int:
+        """In bytes, for one position."""
+        width, heads = self.config.hidden_size, (spec.heads + spec.kv_heads) * spec.head_dim
+        narrow = 2 * width + 4 * heads + 4 * spec.mlp_width
+        if spec.moe:
+            narrow += spec.moe.top_k * (3 * width + 4 * spec.moe.width)
+        if self.dense_scores:
+            narrow += spec.heads * self.positions
+        in_float32 = (8 if spec.output_norms else 4) * width + 2 * heads
+        return 4 * in_float32 + self.activation_bytes * narrow
 
 
 class Sizes(NamedTuple):

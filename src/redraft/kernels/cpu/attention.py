@@ -30,21 +30,34 @@ PAGES_AHEAD = 2
 
 
 @parallel_kernel
-def attend(qkv, dim, gains, eps, cos, sin, pool, page_table, slots, visible, ancestors, tiles, threads):
+def attend(
+    qkv, dim, query_scale, window, gains, eps, cos, sin,
+    pool, page_table, slots, block_starts, visible, ancestors, tiles, threads,
+):  # fmt: skip
     """Norms, rotates and stores the fed positions' keys and values, then gives [positions, heads * dim].
 
-    `gains` are the query and key norms', empty if there are none. See `Span` for `visible` and `ancestors`,
-    and `packing.tiles_of` for `tiles`.
+    `window` is 0 if there is none. `gains` are the query and key norms', empty if there are none.
+    See `Span` for `block_starts`, `visible` and `ancestors`, and `packing.tiles_of` for `tiles`.
     """
     kv_heads = pool.shape[1]
     group = qkv.shape[1] // (kv_heads * dim) - 2
     queries = np.empty((kv_heads, len(qkv), group, dim), np.float32)
     out = np.empty((len(qkv), kv_heads * group * dim), np.float32)
+    first_keys, scale = _first_keys(block_starts, window), query_scale / np.sqrt(dim)
     for thread in numba.prange(threads):
-        _rotate_and_store(qkv, gains, eps, cos, sin, slots, thread, threads, queries, pool)
+        _rotate_and_store(qkv, scale, gains, eps, cos, sin, slots, thread, threads, queries, pool)
     for thread in numba.prange(threads):
-        _attend_tiles(queries, pool, page_table, visible, ancestors, tiles, thread, threads, out)
+        _attend_tiles(queries, pool, page_table, first_keys, visible, ancestors, tiles, thread, threads, out)
     return out
+
+
+@numba.njit
+def _first_keys(block_starts, window):
+    """The earliest position that each row sees."""
+    first_keys = np.empty(len(block_starts), np.int64)
+    for row in range(len(block_starts)):
+        first_keys[row] = max(block_starts[row] - window + 1, 0) if window else 0
+    return first_keys
 
 
 @loop
@@ -68,7 +81,7 @@ def _value_at(pool, slot, kv_head, column):
 
 
 @numba.njit(error_model="numpy")
-def _rotate_and_store(qkv, gains, eps, cos, sin, slots, thread, threads, queries, pool):
+def _rotate_and_store(qkv, query_scale, gains, eps, cos, sin, slots, thread, threads, queries, pool):
     """One thread's share of the pairs of a position and a KV head."""
     kv_heads, positions, group, dim = queries.shape
     heads, flat = qkv.reshape(positions, (group + 2) * kv_heads, dim), pool.reshape(-1)
@@ -76,24 +89,12 @@ def _rotate_and_store(qkv, gains, eps, cos, sin, slots, thread, threads, queries
     for item in range(
         positions * kv_heads * thread // threads, positions * kv_heads * (thread + 1) // threads
     ):
-        _store(
-            heads,
-            item // kv_heads,
-            item % kv_heads,
-            gains,
-            eps,
-            cos,
-            sin,
-            slots,
-            scratch,
-            queries,
-            pool,
-            flat,
-        )
+        row, kv_head = item // kv_heads, item % kv_heads
+        _store(heads, row, kv_head, query_scale, gains, eps, cos, sin, slots, scratch, queries, pool, flat)
 
 
 @loop
-def _store(heads, row, kv_head, gains, eps, cos, sin, slots, scratch, queries, pool, flat):
+def _store(heads, row, kv_head, query_scale, gains, eps, cos, sin, slots, scratch, queries, pool, flat):
     kv_heads, _, group, dim = queries.shape
     normed, key = scratch[0], scratch[1]
     for member in range(group + 1):
@@ -102,7 +103,7 @@ def _store(heads, row, kv_head, gains, eps, cos, sin, slots, scratch, queries, p
         if len(gains[0]):
             normalise(x, gains[int(is_key)], eps, normed)
             x = normed
-        scale = np.float32(1 if is_key else 1 / np.sqrt(dim))
+        scale = np.float32(1 if is_key else query_scale)
         rotate(x, cos[row], sin[row], scale, key if is_key else queries[kv_head, row, member])
     stored = flat[_key_at(pool, slots[row], kv_head) :]
     for at in range(dim):
@@ -115,7 +116,7 @@ def _store(heads, row, kv_head, gains, eps, cos, sin, slots, scratch, queries, p
 
 
 @numba.njit(error_model="numpy")
-def _attend_tiles(queries, pool, page_table, visible, ancestors, tiles, thread, threads, out):
+def _attend_tiles(queries, pool, page_table, first_keys, visible, ancestors, tiles, thread, threads, out):
     """One thread's share of the pairs of a tile and a KV head."""
     kv_heads, _, group, _ = queries.shape
     most_queries = longest = 0
@@ -125,14 +126,32 @@ def _attend_tiles(queries, pool, page_table, visible, ancestors, tiles, thread, 
     mixed, totals = np.empty((most_queries, pool.shape[4]), np.float32), np.empty(most_queries, np.float32)
     for item in range(thread, len(tiles) * kv_heads, threads):
         tile, kv_head = tiles[item // kv_heads], item % kv_heads
-        _attend_tile(queries, pool, page_table, visible, ancestors, tile, kv_head, scores, mixed, totals, out)
+        _attend_tile(
+            queries,
+            pool,
+            page_table,
+            first_keys,
+            visible,
+            ancestors,
+            tile,
+            kv_head,
+            scores,
+            mixed,
+            totals,
+            out,
+        )
 
 
 @loop
-def _attend_tile(queries, pool, page_table, visible, ancestors, tile, kv_head, scores, mixed, totals, out):
+def _attend_tile(
+    queries, pool, page_table, first_keys, visible, ancestors, tile, kv_head, scores, mixed, totals, out
+):
     _, positions, group, dim = queries.shape
-    first, count, length = tile[0], tile[1] * group, tile[3]
-    pages = page_table[tile[2] : tile[2] - (-length // PAGE)]
+    first, count, skipped = tile[0], tile[1] * group, tile[3]
+    for row in range(first, first + tile[1]):
+        skipped = min(skipped, first_keys[row], visible[row])
+    skipped -= skipped % PAGE  # the pages behind every row's window. Keys are counted from there
+    pages, length = page_table[tile[2] + skipped // PAGE : tile[2] - (-tile[3] // PAGE)], tile[3] - skipped
     stride, width = scores.shape[1], mixed.shape[1]
 
     opening = (kv_head * positions + first) * group * dim
@@ -145,7 +164,9 @@ def _attend_tile(queries, pool, page_table, visible, ancestors, tile, kv_head, s
 
     for query in range(count):
         row = first + query // group
-        totals[query] = _weigh(scores[query], length, visible[row], ancestors[row])
+        totals[query] = _weigh(
+            scores[query], length, first_keys[row] - skipped, visible[row] - skipped, ancestors[row]
+        )
 
     for key in range(0, length, PAGE):
         for column in range(0, dim, PANEL):
@@ -169,9 +190,13 @@ def _coming(pool, pages, kv_head, turn):
 
 
 @loop
-def _weigh(scores, length, visible, ancestors):
+def _weigh(scores, length, first_key, visible, ancestors):
     """Turns a query's scores into its softmax's numerators, and returns their sum."""
     stop = -(-length // LANES) * LANES
+    for at in range(min(first_key, visible)):
+        scores[at] = -np.inf
+    for _ in range(first_key - visible):  # a branch that is deeper than the window loses its first nodes
+        ancestors &= ancestors - 1
     for at in range(visible, stop):
         if not ancestors & 1:
             scores[at] = -np.inf

@@ -1,8 +1,11 @@
-"""Attention over the KV pool, where each query has its own visible length.
+"""Attention over the KV pool, where each query sees its own range of keys.
 
 A program takes one tile: a few consecutive positions of one span, with all the query heads that share
 one KV head. A short step has too few tiles to fill the card, so their keys are split among programs.
 """
+
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import triton
@@ -17,14 +20,27 @@ TILE_ROWS = 64
 ENOUGH_PROGRAMS = 256
 
 
+class Heads(Protocol):
+    @property
+    def heads(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+
+
 def tile_positions(heads: int, kv_heads: int) -> int:
     return max(TILE_ROWS // triton.next_power_of_2(heads // kv_heads), 1)
 
 
+def tile_positions_for(layers: Sequence[Heads]) -> int:
+    """A step's tiles serve every layer."""
+    return min(tile_positions(layer.heads, layer.kv_heads) for layer in layers)
+
+
 @triton.jit
 def _attend(
-    queries, keys, values, page_table, tiles, visible, ancestors, out, log_sums, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
+    queries, keys, values, page_table, tiles, block_starts, visible, ancestors, out, log_sums, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    SPLITS: tl.constexpr,
     POSITIONS: tl.constexpr, SHARING: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
@@ -45,12 +61,21 @@ def _attend(
     reach = tl.where(branches > 0, (branches.to(tl.float64).to(tl.int64, bitcast=True) >> 52) - 1022, 0)
 
     longest = tl.max(limits + reach.to(tl.int32))
-    share = tl.cdiv(longest, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
+    skipped = 0
+    if WINDOW is not None:
+        first_keys = tl.load(block_starts + rows, live, 0) - (WINDOW - 1)
+        for node in range(32 - WINDOW):  # a branch that is deeper than the window loses its first nodes
+            branches = tl.where(first_keys - limits > node, branches & (branches - 1), branches)
+        first_keys = tl.minimum(first_keys, limits)
+        skipped = tl.maximum(tl.min(tl.where(live, first_keys, longest)), 0) // BLOCK_KEYS * BLOCK_KEYS
+    share = tl.cdiv(longest - skipped, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
     peak = tl.full([POSITIONS * SHARING], -1e30, tl.float32)
     total = tl.zeros([POSITIONS * SHARING], tl.float32)
     mixed = tl.zeros([POSITIONS * SHARING, BLOCK_DIM], tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, longest), BLOCK_KEYS):
+    for start in range(
+        skipped + split * share, tl.minimum(skipped + (split + 1) * share, longest), BLOCK_KEYS
+    ):
         seen = start + tl.arange(0, BLOCK_KEYS)
         slots = tl.load(pages + seen // _PAGE, seen < longest, 0).to(tl.int64) * _PAGE + seen % _PAGE
         at = slots[:, None] * (KV_HEADS * DIM) + dims[None, :]
@@ -59,6 +84,8 @@ def _attend(
         beyond = seen[None, :] - limits[:, None]
         on_branch = ((branches[:, None] >> tl.minimum(tl.maximum(beyond, 0), 31)) & 1) == 1
         scores = tl.where((beyond < 0) | on_branch, scores, float("-inf"))
+        if WINDOW is not None:
+            scores = tl.where(seen[None, :] >= first_keys[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weights, 1)
@@ -97,8 +124,11 @@ def attend(
     values: Tensor,
     page_table: Tensor,
     tiles: Tensor,
+    block_starts: Tensor,
     visible: Tensor,
     ancestors: Tensor,
+    window: int | None,
+    query_scale: float,
 ) -> Tensor:
     """`KVPool.for_step`. `tiles` has the first three columns of `packing.tiles_of`.
 
@@ -111,9 +141,9 @@ def attend(
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32)
     block_dim, launch = max(triton.next_power_of_2(dim), 16), launch_options(out.device)
     _attend[len(tiles), kv_heads, splits](
-        queries, keys, values, page_table, tiles, visible, ancestors, parts, log_sums,
-        dim**-0.5 * 1.4426950408889634, heads, kv_heads, dim, splits, tile_positions(heads, kv_heads),
-        triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
+        queries, keys, values, page_table, tiles, block_starts, visible, ancestors, parts, log_sums,
+        query_scale * dim**-0.5 * 1.4426950408889634, heads, kv_heads, dim, window, splits,
+        tile_positions(heads, kv_heads), triton.next_power_of_2(heads // kv_heads), block_keys, block_dim,
         num_warps=warps, num_stages=stages, **launch,
     )  # fmt: skip
     if splits > 1:
@@ -129,6 +159,8 @@ def _plan(programs: int, queries: Tensor) -> tuple[int, int, int, int]:
     splits = 8 if wanted >= 16 else 4 if wanted >= 4 else 1
     if queries.dtype == torch.float32:
         return splits, 16, 8, 2
+    if queries.shape[-1] > 128:
+        return splits, 32, 8, 2  # wide heads take twice the registers
     if is_like_hopper(queries.device):
-        return splits, 64, 4, 3 if queries.shape[-1] <= 128 else 2
+        return splits, 64, 4, 3
     return splits, 64 if splits > 1 else 32, 4, 2  # the most that sm_80 holds in registers

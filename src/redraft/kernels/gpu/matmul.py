@@ -13,12 +13,12 @@ from redraft.kernels.gpu.dependent_launch import (
     prefetch,
     wait_for_previous_kernel,
 )
+from redraft.kernels.gpu.pointwise import activate
 from redraft.kernels.gpu.product import product
 from redraft.kernels.gpu.routing import Routes
 from redraft.kernels.gpu.tiling import Tiling, grouped_tiling, linear_tiling
-from redraft.kernels.quantization import Quantized
+from redraft.kernels.quantization import KernelWeight
 
-Weight = Tensor | Quantized
 PREFETCH_BYTES = 2**24  # of one matrix, which is a third of Hopper's L2 cache
 
 
@@ -35,19 +35,19 @@ def _tile(index, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
-def _swiglu_of_pairs(total):
+def _glu_of_pairs(total, ACTIVATION: tl.constexpr):
     gate, up = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
-    return gate * tl.sigmoid(gate) * up
+    return activate(gate, ACTIVATION) * up
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
     x, codes, scales, offsets, bias, out, rows,
-    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, PREFETCH: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PREFETCH: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     x_rows = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    w_rows, columns = _tile(tl.program_id(1), N, BLOCK_N, GATED)
+    w_rows, columns = _tile(tl.program_id(1), N, BLOCK_N, ACTIVATION is not None)
     live, first = x_rows < rows, tl.program_id(2) * (K // SPLITS)
     if PREFETCH:
         prefetch(codes + (w_rows * K + first) // (1 if offsets is None else 2), PREFETCH)
@@ -55,32 +55,32 @@ def _linear(
     total = tl.trans(product(x, x_rows, live, codes, scales, offsets, w_rows, first, K, K // SPLITS, BLOCK_K))
     if bias is not None:
         total += tl.load(bias + w_rows).to(tl.float32)[None, :] / SPLITS
-    result = _swiglu_of_pairs(total) if GATED else total
+    result = total if ACTIVATION is None else _glu_of_pairs(total, ACTIVATION)
     at = (x_rows[:, None] * SPLITS + tl.program_id(2)) * N + columns[None, :]
     tl.store(out + at, result, live[:, None] & (columns < N)[None, :])
 
 
 def linear(
     x: Tensor,
-    weight: Weight,
+    weight: KernelWeight,
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
     *,
-    gated: bool = False,
+    activation: str | None = None,
     in_parts: bool = False,
 ) -> Tensor:
-    """`F.linear` on the dequantised weights, followed if `gated` by `reference.swiglu`.
+    """`F.linear` on the dequantised weights, followed by `reference.glu` if there is an `activation`.
 
     `in_parts` gives [rows, parts, width] for the caller to sum, which shares a small product out wider.
     """
-    parts, (rows, inner) = _parts(weight), x.shape
-    tiling = linear_tiling(rows, len(parts[0]), _bits(x, weight), in_parts, is_like_hopper(x.device))
+    codes, (rows, inner) = weight[0], x.shape
+    tiling = linear_tiling(rows, len(codes), _bits(x, weight), in_parts, is_like_hopper(x.device))
     shares, spare = divmod(inner, 2 * tiling.block_k)  # less would leave nothing to overlap with loading
     splits = 1 if spare else math.gcd(tiling.splits, shares)
-    width = len(parts[0]) // (2 if gated else 1)
+    width = len(codes) // (2 if activation else 1)
     out = x.new_empty(rows, splits, width, dtype=torch.float32 if in_parts else dtype)
-    _linear[triton.cdiv(rows, tiling.block_m), triton.cdiv(len(parts[0]), tiling.block_n), splits](
-        x, *parts, bias, out, rows, width, inner, gated, splits, _prefetched(parts[0], splits),
+    _linear[triton.cdiv(rows, tiling.block_m), triton.cdiv(len(codes), tiling.block_n), splits](
+        x, *weight, bias, out, rows, width, inner, activation, splits, _prefetched(codes, splits),
         **_launch(tiling, x.device),
     )  # fmt: skip
     return out if in_parts else out[:, 0]
@@ -89,7 +89,7 @@ def linear(
 @triton.jit(do_not_specialize=["capacity"])
 def _grouped(
     x, codes, scales, offsets, counts, pairs, pair_weights, out, capacity,
-    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """One tile of one expert, for all of its pairs. An expert without pairs reads nothing."""
@@ -105,44 +105,45 @@ def _grouped(
         mine = tl.load(pairs + expert * capacity + places, live, 0).to(tl.int64)
         x_rows = mine // TOP_K if gated else mine
         total = tl.trans(product(x, x_rows, live, codes, scales, offsets, w_rows, 0, K, K, BLOCK_K))
-        result = _swiglu_of_pairs(total) if gated else total * tl.load(pair_weights + mine, live, 0)[:, None]
+        if gated:
+            result = _glu_of_pairs(total, ACTIVATION)
+        else:
+            result = total * tl.load(pair_weights + mine, live, 0)[:, None]
         tl.store(out + mine[:, None] * N + columns[None, :], result, live[:, None] & (columns < N)[None, :])
 
 
-def experts_up(x: Tensor, weight: Weight, routes: Routes) -> Tensor:
-    """The first half of `reference.mix_experts`: each pair's SwiGLU activations."""
-    return _launch_grouped(x, weight, routes, None)
+def experts_up(x: Tensor, weight: KernelWeight, routes: Routes, activation: str) -> Tensor:
+    """The first half of `reference.mix_experts`: each pair's gated activations."""
+    return _launch_grouped(x, weight, routes, None, activation)
 
 
-def experts_down(x: Tensor, weight: Weight, routes: Routes) -> Tensor:
+def experts_down(x: Tensor, weight: KernelWeight, routes: Routes) -> Tensor:
     """The second half: each pair's weighted output. `add_norm` sums them."""
-    return _launch_grouped(x, weight, routes, routes.weights)
+    return _launch_grouped(x, weight, routes, routes.weights, None)
 
 
-def _launch_grouped(x: Tensor, weight: Weight, routes: Routes, pair_weights: Tensor | None) -> Tensor:
-    parts = _parts(weight)
-    (experts, rows, _), (positions, top_k) = parts[0].shape, routes.weights.shape
+def _launch_grouped(
+    x: Tensor, weight: KernelWeight, routes: Routes, pair_weights: Tensor | None, activation: str | None
+) -> Tensor:
+    (experts, rows, _), (positions, top_k) = weight[0].shape, routes.weights.shape
     width, inner = rows // 2 if pair_weights is None else rows, x.shape[1]
     out = (x.new_empty if experts == routes.experts else x.new_zeros)(positions * top_k, width)
     tiling = grouped_tiling(
         positions * top_k / routes.experts, _bits(x, weight), pair_weights is None, is_like_hopper(x.device)
     )
     _grouped[triton.cdiv(rows, tiling.block_n), experts](
-        x, *parts, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,
-        **_launch(tiling, x.device),
+        x, *weight, routes.counts, routes.pairs, pair_weights, out, positions, width, inner, top_k,
+        activation, **_launch(tiling, x.device),
     )  # fmt: skip
     return out
 
 
-def _parts(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return weight if isinstance(weight, Quantized) else (weight, None, None)
-
-
-def _bits(x: Tensor, weight: Weight) -> int:
+def _bits(x: Tensor, weight: KernelWeight) -> int:
     """Of a weight, unless float32 activations rule out the tensor cores."""
-    if x.dtype == torch.float32 or not isinstance(weight, Quantized):
+    _, scales, offsets = weight
+    if x.dtype == torch.float32 or scales is None:
         return 8 * x.dtype.itemsize
-    return 8 if weight.offsets is None else 4
+    return 8 if offsets is None else 4
 
 
 def _prefetched(codes: Tensor, splits: int) -> int:

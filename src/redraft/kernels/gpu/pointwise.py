@@ -11,7 +11,7 @@ from redraft.kernels.gpu.dependent_launch import launch_options, wait_for_previo
 
 
 @triton.jit(do_not_specialize=["mask_id"])
-def _embed(table, tokens, beliefs, out, mask_id, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _embed(table, tokens, beliefs, out, mask_id, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -22,15 +22,15 @@ def _embed(table, tokens, beliefs, out, mask_id, WIDTH: tl.constexpr, BLOCK: tl.
         norm = belief * tl.sqrt(tl.sum(token * token)) + (1 - belief) * tl.sqrt(tl.sum(mask * mask))
         mixed = belief * token + (1 - belief) * mask
         token = mixed * norm / (tl.sqrt(tl.sum(mixed * mixed)) + 1e-6)
-    tl.store(out + row * WIDTH + columns, token, inside)
+    tl.store(out + row * WIDTH + columns, token * scale, inside)
 
 
-def embed(table: Tensor, tokens: Tensor, beliefs: Tensor, mask_id: int) -> Tensor:
-    """`reference.hybrid_embedding`, given that a position of belief 0 holds the mask token."""
+def embed(table: Tensor, tokens: Tensor, beliefs: Tensor, mask_id: int, scale: float) -> Tensor:
+    """`reference.hybrid_embedding` times `scale`, given that a position of belief 0 holds the mask token."""
     width = table.shape[1]
     out = table.new_empty(len(tokens), width, dtype=torch.float32)
     _embed[(len(tokens),)](
-        table, tokens, beliefs, out, mask_id, width, triton.next_power_of_2(width), num_warps=8
+        table, tokens, beliefs, out, mask_id, scale, width, triton.next_power_of_2(width), num_warps=8
     )
     return out
 
@@ -79,19 +79,28 @@ def add_norm(
 
 
 @triton.jit
-def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        return x * tl.sigmoid(x)
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 2 * sqrt(2 / pi)
+
+
+@triton.jit
+def _glu(gate_up, out, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + row * WIDTH + columns, activate(gate, ACTIVATION) * up, inside)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    """`reference.swiglu`."""
+def glu(gate_up: Tensor, activation: str) -> Tensor:
+    """`reference.glu`."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _swiglu[rows, triton.cdiv(width, 1024)](gate_up, out, width, 1024)
+    _glu[rows, triton.cdiv(width, 1024)](gate_up, out, activation, width, 1024)
     return out
 
 

@@ -22,7 +22,7 @@ class Routes(NamedTuple):
 
 @triton.jit(do_not_specialize=["positions"])
 def _route(
-    logits, skew, bias, slots, weights, counts, pairs, positions, scale,
+    logits, bias, slots, weights, counts, pairs, positions, scale,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
@@ -32,8 +32,6 @@ def _route(
     shift = 0.0 if bias is None else tl.load(bias + ids, real, 0)
     wait_for_previous_kernel(DEPENDENT_LAUNCH)
     x = tl.load(logits + row * GROUPS * SIZE + ids, real, float("-inf"))
-    if skew is not None:
-        x += tl.load(skew + row * GROUPS * SIZE + ids, real, 0)
     wanted = tl.load(slots + row) >= 0  # padding costs no expert a read
     if bias is None:
         scores = tl.exp(x - tl.max(x))
@@ -73,7 +71,6 @@ def _in_top_groups(ranks, TOP_GROUPS: tl.constexpr):
 
 def route(
     logits: Tensor,
-    skew: Tensor | None,
     bias: Tensor | None,
     slots: Tensor,
     counts: Tensor,  # zeros
@@ -87,7 +84,7 @@ def route(
     routes = Routes(logits.new_empty(positions, top_k), counts, slots.new_empty(experts, positions), experts)
     blocks = (triton.next_power_of_2(size) for size in (groups, experts // groups))
     _route[(positions,)](
-        logits, skew, bias, slots, *routes[:3], positions, float(scale),
+        logits, bias, slots, *routes[:3], positions, float(scale),
         groups, experts // groups, top_groups, top_k, *blocks, num_warps=1, **launch_options(logits.device),
     )  # fmt: skip
     return routes

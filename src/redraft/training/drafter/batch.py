@@ -74,7 +74,11 @@ class Batch:
         positions = [root for _, roots in windows for root in roots]
         tokens = [answer.tokens[root] for answer, roots in windows for root in roots]
         inputs = DrafterInputs.of(states, positions, tokens, guesses, slots)
-        masks = [self._visible(roots) for _, roots in windows]
+        specs = [self.drafter.target_config.layer_specs[index] for index in self.drafter.target_layers]
+        masks = {
+            reach: [self._visible(roots, reach) for _, roots in windows]
+            for reach in {spec.window for spec in specs}
+        }
         kv = [
             partial(
                 _attend,
@@ -112,16 +116,25 @@ class Batch:
     def _states(self, answer: Answer, position: int, count: int) -> Tensor:
         return answer.states[position + 1 - answer.prompt_length :][:count].to(self.device)
 
-    def _visible(self, roots: range) -> Tensor:
-        """[drafts * slots, context + drafts * slots]"""
+    def _visible(self, roots: range, reach: int | None) -> Tensor:
+        """[drafts * slots, context + drafts * slots]. `reach` is a layer's sliding window."""
         own = np.repeat(roots, self.drafter.slots)[:, None]
-        return self._tensor(np.hstack([np.arange(roots[-1]) < own, own == own.T]))
+        behind = own - np.arange(roots[-1])
+        return self._tensor(np.hstack([(behind > 0) & (behind < (reach or np.inf)), own == own.T]))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
 
-def _attend(contexts: Sequence[Tensor], masks: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(
+    contexts: Sequence[Tensor],
+    masks_by_reach: dict[int | None, list[Tensor]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    reach: int | None,
+) -> Tensor:
+    masks = masks_by_reach[reach]
     sizes = [len(mask) for mask in masks]
     by_window = (x.to(v.dtype).split(sizes) for x in (q, k, v))
     mixed = []

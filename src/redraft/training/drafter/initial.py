@@ -15,6 +15,7 @@ from redraft.models.transformer import MLP, Layer
 from redraft.training.drafter.batch import TargetParts
 
 OUTPUT_DEVIATION = 0.02
+NORMED_OUTPUT_SIZE = 0.5  # about that of the drafter's inputs
 
 
 def commonest_tokens(replies: Sequence[Ints], vocab_size: int, count: int) -> Tensor:
@@ -67,8 +68,11 @@ def _standardise(layer: Layer) -> None:
     """Brings the weights to the usual scale, so that one learning rate suits every target."""
     assert isinstance(layer.mlp, MLP)
     for norm, linear in ((layer.attention_norm, layer.attention.qkv), (layer.mlp_norm, layer.mlp.gate_up)):
-        linear.weight *= norm.weight
-        norm.weight.fill_(1)
+        linear.weight *= norm.gain
+        norm.weight.fill_(1 - norm.offset)
     scale = OUTPUT_DEVIATION / layer.mlp.down.weight.std()
     layer.attention.out.weight *= scale
     layer.mlp.down.weight *= scale
+    for output_norm in filter(None, (layer.attention_output_norm, layer.mlp_output_norm)):
+        gain = output_norm.gain * NORMED_OUTPUT_SIZE / output_norm.gain.square().mean().sqrt()
+        output_norm.weight.copy_(gain - output_norm.offset)

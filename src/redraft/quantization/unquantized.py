@@ -1,0 +1,28 @@
+"""Weights in the model's dtype."""
+
+import torch
+from torch import nn
+
+from redraft.models.layers import Projection
+from redraft.quantization.method import LinearMethod
+from redraft.quantization.packed import Packed
+
+
+class Unquantized(LinearMethod):
+    name = "unquantised"
+
+    def bits(self, dtype: torch.dtype) -> float:
+        return 8 * dtype.itemsize
+
+    def load(self, module: Projection, activations: torch.dtype) -> Projection:
+        return module
+
+    def pack(self, module: Projection) -> nn.Module:
+        return Packed(module.weight, module.bias)
+
+    def __reduce__(self) -> str:
+        """Another process gets its own UNQUANTIZED, and not a second one."""
+        return "UNQUANTIZED"
+
+
+UNQUANTIZED = Unquantized()

@@ -66,6 +66,20 @@ def test_a_package_cannot_replace_a_built_in_decoder(installed, site, caplog):
     assert found["spd"] is DECODERS["spd"] and found["margin"].name == "margin" and "ignored" in caplog.text
 
 
+def test_a_spec_is_checked_against_the_types_of_a_decoder_that_checks_nothing(site):
+    (site / "careless.py").write_text(
+        "import dataclasses, redraft\n"
+        "@dataclasses.dataclass(frozen=True)\n"
+        "class Mine(redraft.Decoder):\n"
+        "    name = 'mine'\n"
+        "    width: int = 2\n"
+    )
+    register(site, "careless", "mine = careless:Mine")
+    assert parse_decoder("mine:width=3").width == 3
+    with pytest.raises(RedraftError, match="width must be an integer"):
+        parse_decoder("mine:width=wide")
+
+
 def test_what_is_no_decoder_is_refused():
     class Nameless(Decoder):
         pass

@@ -19,7 +19,7 @@ SETS = {
 }
 
 
-def eval_config(task, **settings):
+def config(task, **settings):
     return EvalConfig(task, str(BENCHMARKS / SETS[task][0]), run_code=True, **settings)
 
 
@@ -29,11 +29,11 @@ def verdicts(graded, texts):
 
 @pytest.mark.parametrize("task", SETS)
 def test_every_reference_passes_and_wrong_and_empty_answers_fail(task):
-    _, graded = eval_config(task).questions()
+    _, graded = config(task).questions()
     assert len(graded) == SETS[task][1]
     texts = [item.solution for item in graded]
     if task == "asdiv":  # with its units
-        texts = [f"The answer is {row.text('answer')}." for row in eval_config(task).rows()]
+        texts = [f"The answer is {row.text('answer')}." for row in config(task).rows()]
     assert [
         item.answer for item, right in zip(graded, verdicts(graded, texts), strict=True) if not right
     ] == []
@@ -60,17 +60,17 @@ def test_the_published_humaneval_labels_are_reproduced():
 
 
 def test_each_papers_prompts():
-    [row], [item] = eval_config("gsm8k", limit=1).questions()
+    [row], [item] = config("gsm8k", limit=1).questions()
     assert row.prompt() == f"Question: {item.question}\nLet's think step by step\nAnswer:"
-    [row], [first] = eval_config(
+    [row], [first] = config(
         "gsm8k", limit=1, style="rdd", shots_data=str(BENCHMARKS / "gsm8k/train.jsonl")
     ).questions()
     assert row.prompt().count("Question: ") == 6 and "<<" not in row.prompt() and first == item
 
-    rows, graded = eval_config("mbpp", style="rdd").questions()
+    rows, graded = config("mbpp", style="rdd").questions()
     assert (
         len(graded) == 427 - 3
         and rows[0].prompt().count("[DONE]") == 3
         and rows[0].prompt().endswith("[BEGIN]\n")
     )
-    assert eval_config("math500", style="rdd", limit=1).questions()[0][0].prompt().count("Problem:\n") == 5
+    assert config("math500", style="rdd", limit=1).questions()[0][0].prompt().count("Problem:\n") == 5

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -25,15 +26,32 @@ filter_list:
     filter: [{function: regex, regex_pattern: 'answer is (\\d+)'}, {function: take_first}]
 metric_list: [{metric: exact_match}]
 """
+CHOICE_TASK = """
+task: openings
+dataset_path: json
+dataset_kwargs: {data_files: {test: rows.jsonl}}
+test_split: test
+output_type: multiple_choice
+doc_to_text: question
+doc_to_choice: openings
+doc_to_target: 1
+target_delimiter: ""
+metric_list: [{metric: acc}]
+"""
 
 
 def test_the_real_harness_scores_a_local_task(tmp_path):
     rows = [{"question": each.question, "answer": str(each.answer)} for each in islice(problems("test"), 4)]
     rows[0]["answer"] = "1000"
+    for row, problem in zip(rows, problems("test"), strict=False):
+        opening = problem.solution.partition("\n")[0]
+        row["openings"] = [re.sub(r"\d+", lambda count: str(int(count[0]) + 1), opening), opening]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "words.yaml").write_text(TASK)
-    arguments = "-m redraft.evaluation.harness --model redraft --tasks words.yaml --apply_chat_template"
-    arguments += " --output_path out --model_args pretrained=tiny,trust_remote_code=True"
+    (tmp_path / "openings.yaml").write_text(CHOICE_TASK)
+    arguments = "-m redraft.evaluation.harness --model redraft --tasks words.yaml,openings.yaml"
+    arguments += " --apply_chat_template --output_path out"
+    arguments += " --model_args pretrained=tiny,trust_remote_code=True,mc_num=4"
     arguments += ",decoder=spd:threshold=0.5;accept=0.9"
     finished = subprocess.run(
         [sys.executable, *arguments.split()], cwd=tmp_path, capture_output=True, text=True,
@@ -43,6 +61,7 @@ def test_the_real_harness_scores_a_local_task(tmp_path):
     [written] = tmp_path.glob("out/*/results_*.json")
     record = json.loads(written.read_text())
     assert record["results"]["words"]["exact_match,last"] == 0.75
+    assert record["results"]["openings"]["acc,none"] == 1
     assert "<|assistant|>" in record["chat_template"]
 
 

@@ -23,10 +23,10 @@ HEBREW = "כמה תפוחים נשארו?"
 
 
 @cache
-def evaluated(eval_config, max_tokens=256, spec=SWEEP, quantize=None, cache=None):
-    questions, options = eval_config.questions(), Options(max_tokens=max_tokens, cache=cache)
-    runs = Evaluation(LLM("tiny", quantize=quantize), eval_config, questions, [spec], options, {}).run()
-    return results_of(eval_config, questions.items, runs, "tiny")
+def evaluated(config, max_tokens=256, spec=SWEEP, quantize=None, cache=None):
+    questions, options = config.questions(), Options(max_tokens=max_tokens, cache=cache)
+    runs = Evaluation(LLM("tiny", quantize=quantize), config, questions, [spec], options, {}).run()
+    return results_of(config, questions.items, runs, "tiny")
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ ROWS = {
 
 
 @pytest.fixture
-def eval_config(tmp_path):
+def config(tmp_path):
     def build(task, rows=None, **settings):
         write_rows(tmp_path / "rows.jsonl", rows or map(ROWS[task], (1, 2, 3)))
         return EvalConfig(task, str(tmp_path / "rows.jsonl"), run_code=True, **settings)
@@ -34,30 +34,28 @@ def eval_config(tmp_path):
 
 @pytest.mark.parametrize("style", ["dmax", "rdd"])
 @pytest.mark.parametrize("task", ROWS)
-def test_a_base_model_is_stopped_before_the_question_that_it_invents(task, style, eval_config):
-    [row, _], [item, _] = eval_config(task, style=style, raw=True, shots=1).questions()
-    [longer], [third] = eval_config(task, style=style, raw=True, shots=2).questions()
+def test_a_base_model_is_stopped_before_the_question_that_it_invents(task, style, config):
+    [row, _], [item, _] = config(task, style=style, raw=True, shots=1).questions()
+    [longer], [third] = config(task, style=style, raw=True, shots=2).questions()
     # A perfect base model continues the first prompt as the second goes on.
-    run_on = longer.prompt().removeprefix(row.prompt()) + eval_config(task, style=style).wording.shown.format(
+    run_on = longer.prompt().removeprefix(row.prompt()) + config(task, style=style).wording.shown.format(
         third.solution
     )
     llm = golden_llm("sdar")
-    output = Output(
-        llm.tokenizer, (), eval_config(task, style=style, raw=True, shots=1).wording.stops, 10_000
-    )
+    output = Output(llm.tokenizer, (), config(task, style=style, raw=True, shots=1).wording.stops, 10_000)
     output.extend(llm.tokenizer.encode_reply(run_on))
     assert "3" in run_on and "3" not in output.text and item.answered_by(output.text)
 
 
-def test_worked_examples_go_into_a_conversations_last_message(eval_config):
+def test_worked_examples_go_into_a_conversations_last_message(config):
     rows = [ROWS["own"](n) | {"system": "Be brief."} for n in (1, 2)]
-    [row], _ = eval_config("own", rows, shots=1).questions()
+    [row], _ = config("own", rows, shots=1).questions()
     assert [each["content"] for each in row.question()] == ["Be brief.", "What is 1?\n1\n\nWhat is 2?"]
 
 
-def test_the_limit_does_not_change_the_grader(eval_config):
+def test_the_limit_does_not_change_the_grader(config):
     rows = [{"question": "?", "answer": answer} for answer in ("42", "Paris", "Rome")]
-    assert eval_config("own", rows, limit=1).questions().items[0].grader.name == "contains"
+    assert config("own", rows, limit=1).questions().items[0].grader.name == "contains"
 
 
 @pytest.mark.parametrize(
@@ -70,15 +68,15 @@ def test_the_limit_does_not_change_the_grader(eval_config):
         ("own", "dmax", None, 256),
     ],
 )
-def test_a_bidirectional_model_gets_the_papers_limit(task, style, given, limit, eval_config, tmp_path):
+def test_a_bidirectional_model_gets_the_papers_limit(task, style, given, limit, config, tmp_path):
     llm = LLM(edited_copy("llada", tmp_path / "model", {"max_sequence_length": 4096}), kv_tokens=4096)
-    asked = eval_config(task, style=style, shots=0)
+    asked = config(task, style=style, shots=0)
     job = Evaluation(llm, asked, asked.questions(), [], Options(max_tokens=given), {}).job
     assert llm.request(job.prompts[0], job.options).output.limit == limit
 
 
-def test_the_papers_limit_shrinks_to_a_short_context(eval_config):
-    llm, asked = golden_llm("dream"), eval_config("gsm8k")
+def test_the_papers_limit_shrinks_to_a_short_context(config):
+    llm, asked = golden_llm("dream"), config("gsm8k")
     job = Evaluation(llm, asked, asked.questions(), [], Options(), {}).job
     assert job.options.max_tokens == llm.config.context - max(map(len, job.prompts))
 

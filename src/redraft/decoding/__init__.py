@@ -31,7 +31,9 @@ def parse_decoder(spec: str | Decoder | type[Decoder]) -> Decoder:
     """Text is `name` or `name:key=value,...`, as `str(decoder)` writes it. A class gets its defaults."""
     if isinstance(spec, str):
         name, _, settings = (part.strip() for part in spec.partition(":"))
-        return build(find_decoder(name), _parse_settings(name, settings), f"{name} key")
+        decoder = build(find_decoder(name), _parse_settings(name, settings), f"{name} key")
+        check_types(decoder)  # another package's may not check its own
+        return decoder
     cls = spec if isinstance(spec, type) else type(spec)
     require(
         issubclass(cls, Decoder), f"decoder must be a name or a subclass of redraft.Decoder, not {spec!r}"

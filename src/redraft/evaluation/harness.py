@@ -4,9 +4,12 @@ Importing this registers it. `python -m redraft.evaluation.harness` is the harne
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any
+
+from rich.console import Console
+from rich.progress import track
 
 from redraft.engine.options import Options, parse_options
 from redraft.engine.request import DEFAULT_MAX_TOKENS, Request
@@ -20,7 +23,6 @@ with needs_extra("eval"):
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-    from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +95,7 @@ class RedraftLM(LM):
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         """Each continuation's log-likelihood, and whether greedy decoding gives it."""
         scores, room = [], self.likelihood.longest_text(self.context)
-        for request in tqdm(requests, "Scoring continuations", disable=disable_tqdm):
+        for request in _with_progress(requests, disable_tqdm):
             prompt, target = self._encode_pair(*request.args)
             require(
                 len(target) < room,
@@ -107,13 +109,14 @@ class RedraftLM(LM):
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         """Each whole text's, in windows that predict every token once."""
-        totals, predicted = [], self.likelihood.longest_text(self.context) - 1
-        for request in tqdm(requests, "Scoring texts", disable=disable_tqdm):
+        totals: list[float] = []
+        predicted = self.likelihood.longest_text(self.context) - 1
+        for request in _with_progress(requests, disable_tqdm):
             ids = self.llm.tokenizer.encode_rendered(request.args[0])
             windows = map(
                 make_disjoint_window, get_rolling_token_windows(ids, self._opening_id, predicted, 1)
             )
-            totals.append(sum(self.likelihood.score(*window, check_greedy=False)[0] for window in windows))
+            totals.append(sum(self.likelihood.score(prompt, target, False)[0] for prompt, target in windows))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
 
@@ -150,6 +153,10 @@ class RedraftLM(LM):
         if add_generation_prompt:
             return self.llm.tokenizer.render_chat(chat_history)
         return self.llm.tokenizer.render_chat(chat_history[:-1]) + chat_history[-1]["content"]
+
+
+def _with_progress(requests: Sequence[Any], disable: bool) -> Iterable[Any]:
+    return track(requests, "Scoring", console=Console(stderr=True), disable=disable)
 
 
 def _keep_end(ids: list[int], most: int) -> list[int]:

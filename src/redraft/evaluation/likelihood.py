@@ -88,7 +88,7 @@ class Likelihood:
 
     def _predict(self, text: Ints, masks: Ints) -> Tensor:
         noisy = text.copy()
-        noisy[masks] = self.llm.config.mask_id
+        noisy[masks] = self.llm.config.mask_id or 0
         return self._logprobs(noisy, masks)
 
     def _logprobs(self, fed: Ints, positions: Ints) -> Tensor:

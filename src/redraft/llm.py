@@ -9,27 +9,30 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from redraft import DEFAULT_MODEL
 from redraft.checkpoint.checkpoint import Checkpoint, describe_checkpoint
 from redraft.checkpoint.shapes import SHAPE_PREFIX, open_shape
+from redraft.checkpoint.tensor_weights import TensorWeights
 from redraft.checkpoint.tokenizer import Messages
-from redraft.checkpoint.weights import Weights
+from redraft.checkpoint.weights import StoredWeights, Weights
 from redraft.decoding import Decoder, parse_decoder
+from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.draft import Draft, draft_of
+from redraft.engine.extent import check_token_ids, measure
+from redraft.engine.interfaces import Executor
 from redraft.engine.options import Options, parse_options
-from redraft.engine.request import Request, Result, check_token_ids, measure
+from redraft.engine.prompt import Prompt, as_list, chat_ids, constraint_of, prompt_ids
+from redraft.engine.reply import ReplyReader
+from redraft.engine.request import Request
+from redraft.engine.result import Result
 from redraft.engine_setup import EngineSettings, build_engine
 from redraft.errors import require
 from redraft.models.config import Attention, Grid
 from redraft.runner.packing import pack_text
 from redraft.utils.devices import describe_machine, return_freed_memory
 from redraft.utils.settings import build
-
-# Raw text, token ids, or a conversation for the chat template.
-Prompt = str | Sequence[int] | Messages
 
 
 class LLM:
@@ -49,18 +52,18 @@ class LLM:
         **settings: Any,
     ) -> None:
         engine_settings = build(EngineSettings, settings, "setting")
-        traits: dict[str, Any] = {"block_size": block_size, "attention": attention, "grid": grid}
+        self._traits: dict[str, Any] = {"block_size": block_size, "attention": attention, "grid": grid}
         weights: Weights | None = None
         if str(model).startswith(SHAPE_PREFIX):
-            self.checkpoint, weights = open_shape(str(model), **traits)
+            self.checkpoint, weights = open_shape(str(model), **self._traits)
         else:
-            self.checkpoint = describe_checkpoint(model, revision=revision, **traits)
+            self.checkpoint = describe_checkpoint(model, revision=revision, **self._traits)
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
         self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
         self.engine, runner_config = build_engine(self.checkpoint, engine_settings, weights)
         self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
         self.device, self.dtype = runner_config.device, runner_config.dtype
-        self.tensor_parallel = engine_settings.tensor_parallel
+        self.tensor_parallel, self._runner_config = engine_settings.tensor_parallel, runner_config
 
     @property
     def machine(self) -> dict[str, str]:
@@ -83,33 +86,31 @@ class LLM:
         self.close()
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Result]:
-        """One result for each prompt, in order. A bad prompt is refused before any is decoded."""
+        """`n` results for each prompt, in order. A bad prompt is refused before any is decoded."""
         parsed = parse_options(options)
         require(isinstance(prompts, Iterable) and not isinstance(prompts, Mapping), "give a list of prompts")
-        encoded = [
-            self.encode(prompt, parsed) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
-        results = dict(self.answer(encoded, parsed))
-        return [results[index] for index in range(len(encoded))]
+        return self._answer_all([prompts] if isinstance(prompts, str) else prompts, parsed)
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Result]:
         """`generate` for one conversation or a list of them, through the chat template."""
+        parsed = parse_options(options)
         several = isinstance(messages, list | tuple) and all(
             isinstance(each, list | tuple) for each in messages
         )
-        conversations: Any = messages if several and messages else [messages]
-        return self.generate(
-            [self.tokenizer.encode_chat(each, limit=self.config.context) for each in conversations], **options
-        )
+        conversations = messages if several and messages else [messages]
+        return self._answer_all((chat_ids(each, parsed, self.checkpoint) for each in conversations), parsed)
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
         """Pieces of text that can no longer change. Joined, they are `generate`'s text."""
         request = self.request(prompt, parse_options(options))
+        reply = ReplyReader(request.output, request.tools) if request.is_chat else None
 
         def pieces() -> Generator[str, None, None]:
             sent = 0
             for _ in self._follow(request):
-                if piece := request.output.settled[sent:]:
+                with self.engine.lock:
+                    piece = reply.read().text if reply else request.output.settled[sent:]
+                if piece:
                     sent += len(piece)
                     yield piece
 
@@ -132,12 +133,37 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """The raw [length, vocab] output under the model's own attention, as float32 on the CPU."""
-        ids, config = _as_list(token_ids), self.config
+        ids, config = as_list(token_ids), self.config
         check_token_ids(ids, config)
         require(
             len(ids) <= config.context, f"{len(ids)} tokens exceed the model's context of {config.context}"
         )
         return self.engine.runner.apply(methodcaller("logits", pack_text(ids, config)))
+
+    def update_weights(self, source: str | Path | Mapping[str, torch.Tensor]) -> None:
+        """Takes a checkpoint of the same architecture, or all of its tensors by their published names.
+
+        The old weights stay until the new ones are whole. Running requests go on under the new ones.
+        """
+        weights = TensorWeights(source) if isinstance(source, Mapping) else self._stored_weights(source)
+
+        def replace_in(runner: Executor) -> None:
+            if isinstance(runner, TensorParallelRunner):
+                runner.replace_weights(weights)
+            else:
+                runner.apply(methodcaller("replace_model", self._runner_config.load_model(weights)))
+
+        self.engine.replace_model(replace_in)
+
+    def _stored_weights(self, model: str | Path) -> Weights:
+        require(isinstance(model, str | Path), "give a checkpoint, or a mapping from names to tensors")
+        checkpoint = describe_checkpoint(model, **self._traits)
+        decoding = {name: getattr(self.config, name) for name in self._traits}
+        require(
+            replace(checkpoint.config, **decoding, tied=self.config.tied) == self.config,
+            f"{checkpoint.name} has another architecture than {self.checkpoint.name}; load it as a new LLM",
+        )
+        return StoredWeights(checkpoint.with_weights().folder)
 
     def reset_prefix_cache(self) -> None:
         with self.engine.lock:
@@ -177,6 +203,14 @@ class LLM:
         finally:
             self.engine.cancel(active.values())
 
+    def _answer_all(self, prompts: Iterable[Prompt], options: Options) -> list[Result]:
+        encoded = [self.encode(prompt, options) for prompt in prompts]
+        samples = [options.sample(index) for index in range(options.n)]
+        results = dict(
+            self.run(Request(ids, each, self.checkpoint, self.decoder) for ids in encoded for each in samples)
+        )
+        return [results[index] for index in range(len(results))]
+
     def _follow(self, request: Request) -> Iterator[None]:
         """Yields after each step. If the caller stops early, the request's memory is returned."""
         try:
@@ -196,23 +230,8 @@ class LLM:
 
 
 def encode_prompt(prompt: Prompt, options: Options, checkpoint: Checkpoint) -> tuple[list[int], int]:
-    """Its token ids, and the length of its canvas."""
-    if isinstance(prompt, str):
-        ids = checkpoint.tokenizer.encode(prompt, limit=checkpoint.config.context)
-    else:
-        items = _as_list(prompt)
-        ids = (
-            checkpoint.tokenizer.encode_chat(items, limit=checkpoint.config.context)
-            if items and isinstance(items[0], Mapping)
-            else items
-        )
-    return ids, measure(ids, options, checkpoint).length
-
-
-def _as_list(prompt: Any) -> list[Any]:
-    items = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
-    require(
-        isinstance(items, list | tuple | range),
-        f"a prompt is text, a list of token ids or a list of messages, not {type(items).__name__}",
-    )
-    return list(items)
+    """Its token ids, and the length of its canvas. Its constraint is compiled, or refused, here."""
+    ids = prompt_ids(prompt, options, checkpoint)
+    length = measure(ids, options, checkpoint).length
+    constraint_of(ids, options, checkpoint)
+    return ids, length

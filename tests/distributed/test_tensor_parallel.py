@@ -11,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from redraft import LLM, RedraftError
-from redraft.errors import EngineLost
+from redraft import LLM, Options, RedraftError
+from redraft.errors import EngineLost, KVLost
+from short_of_memory import fail_on_long_steps
 from support import FAMILIES, GOLDEN, golden_llm, mixed_jobs, run, wait_until
 from traces import TRACES, check_trace
 
@@ -22,8 +23,10 @@ ENDLESS = {"max_tokens": 200, "ignore_eos": True, "decoder": "vanilla"}
 @contextmanager
 def split(family, ranks=2, **settings):
     llm = LLM(GOLDEN / family, **{"device": "cpu", "block_size": 8, "tensor_parallel": ranks} | settings)
-    yield llm
-    llm.engine.runner.close()
+    with llm:
+        runner = llm.engine.runner
+        yield llm
+    assert all(rank.process.poll() is not None for rank in runner.ranks)
 
 
 def is_running(pid):
@@ -68,6 +71,33 @@ def test_a_rank_that_dies_ends_the_job_and_the_other_ranks():
         assert first.poll() is not None
         with pytest.raises(EngineLost, match="rank 1 died"):
             llm.generate(["a"])
+
+
+def test_ranks_take_new_weights_and_keep_them_when_one_runs_out_of_memory():
+    tensors = load_file(GOLDEN / "sdar/model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"].flip(0)
+    whole = LLM(GOLDEN / "sdar", device="cpu", block_size=8)
+    whole.update_weights(tensors)
+    job = [1, 2, 3], Options(24, regex="[a-z]{30}", repetition_penalty=1.2, top_logprobs=2)
+    with split("sdar") as llm:
+        with pytest.raises(RedraftError, match="lacks tensor"):
+            llm.update_weights({})
+        llm.update_weights(tensors)
+        short, long = llm.request(*job), llm.request(range(100), Options(8))
+        llm.engine.add(short)
+        llm.engine.step()
+        llm.engine.add(long)
+        for _ in range(2):  # in a shared step, and then alone
+            ranks = llm.engine.runner.ranks
+            llm.engine.runner.apply(fail_on_long_steps)
+            while llm.engine.runner.ranks is ranks:
+                llm.engine.step()
+            assert all(rank.process.poll() is not None for rank in ranks)
+        with pytest.raises(KVLost, match="out of memory"):
+            long.result()
+        while not short.done:
+            llm.engine.step()
+        assert short.result().token_ids == run(whole, [job])[0].token_ids
 
 
 def test_ctrl_c_in_mid_step_leaves_the_ranks_in_step():

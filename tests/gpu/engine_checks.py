@@ -5,13 +5,13 @@ from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from gpu.kernel_checks import DEVICE, MODES
 from redraft import LLM, Options
 from redraft.decoding.tree import ROOT, DraftTree
-from redraft.kernels.sampling import reduce_logits
-from redraft.runner.model_runner import ModelRunner
+from redraft.runner.kv_cache import KVPool
 from redraft.runner.packing import pack_text
 from redraft.runner.triton_runner import TritonRunner
 from redraft.runner.warmup import fastest_runner
@@ -89,33 +89,43 @@ def drafts_as_the_plain_path_decodes():
     assert request.result().token_ids == right
 
 
-def well_conditioned(llm, jobs):
-    """On random weights, soft beliefs can blow rounding up into other tokens, even on the plain path."""
-    expected = run(llm, jobs)
-    torch.manual_seed(0)
+class TeacherForced:
+    """Decodes by the plain path, and puts each of its steps to the fused one too, in a pool of its own.
 
-    def shaken(logits, *settings):
-        return reduce_logits(logits + 3e-5 * torch.randn_like(logits), *settings)
+    On random weights rounding can flip a token, after which two free runs have nothing left to compare.
+    """
 
-    with patch("redraft.runner.model_runner.reduce_logits", shaken):
-        repeats = [run(llm, jobs) for _ in range(3)]
-    return [
-        job for job, *results in zip(jobs, expected, *repeats, strict=True) if results.count(results[0]) == 4
-    ]
+    def __init__(self, plain, graphs):
+        self.plain, self.run_plain, self.rows = plain, plain.run, 0
+        pool = KVPool(plain.model.config, plain.kv_tokens, DEVICE, plain.pool.dtype)
+        for layer in pool.layers:
+            for part in layer:
+                part.fill_(torch.nan)
+        self.fused = TritonRunner(plain.model, pool, graphs)
+
+    @torch.inference_mode()
+    def run(self, step):
+        expected, expected_hidden = self.run_plain(step)
+        reduced, hidden = self.fused.run(step)
+        head = self.plain.model.head
+        torch.testing.assert_close(head(hidden), head(expected_hidden), atol=2e-3, rtol=0)
+        # From the fused path's own hidden states, so that no token hangs on the layers' rounding.
+        own = self.plain.reduce(hidden, step.sampling, True, step.edits)
+        np.testing.assert_allclose(reduced, own, atol=1e-3, rtol=0)
+        self.rows += len(hidden)
+        return expected, expected_hidden
 
 
 def mixed_batch(family, count):
-    """Padded buffers are reused from step to step, graphs replay them, and neither changes a result."""
-    llm = unpacked_llm(family, prefix_cache=False)
-    jobs = well_conditioned(llm, mixed_jobs(count))
-    assert len(jobs) >= 0.75 * count
-    model, pool = llm.engine.runner.model, llm.engine.runner.pool
-    expected = run(llm, jobs)
-    assert type(llm.engine.runner) is ModelRunner
+    """Padded buffers are reused from step to step, graphs replay them, and neither changes any logit."""
+    edited = Options(4, "vanilla:steps=2", regex="[a-z]{2}", repetition_penalty=1.3, top_logprobs=2)
+    jobs = [*mixed_jobs(count), ([1, 2, 3], edited)]
+    llm = unpacked_llm(family, prefix_cache=False, kv_tokens=4096)
     for graphs in {False, ON_GPU}:
-        pool.memory.fill_(torch.nan)
-        llm.engine.runner = TritonRunner(model, pool, graphs)
-        assert run(llm, jobs) == expected
+        forced = TeacherForced(llm.engine.runner, graphs)
+        with patch.object(llm.engine.runner, "run", forced.run):
+            results = run(llm, jobs)
+        assert forced.rows >= sum(len(result.token_ids) for result in results[:-1]) > 0
 
 
 # The interpreter takes seconds for a forward, so it gets a sample of what a GPU does.

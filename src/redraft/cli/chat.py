@@ -5,21 +5,21 @@ from typing import Annotated
 
 from typer import Option
 
-from redraft.cli.flags import DecodingFlags, ModelFlags
+from redraft.cli.flags import DecodingFlags, ModelFlags, ReplyFlags, checked_options
 from redraft.errors import RedraftError, require
 
 
 def chat(
     source: ModelFlags,
     decoding: DecodingFlags,
+    reply: ReplyFlags,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
 ) -> None:
     """Talk to a model in the terminal."""
     from redraft.cli.live import DraftView
-    from redraft.engine.options import parse_options
 
-    options = asdict(decoding)
-    parse_options(options)
+    options = asdict(decoding) | reply.options()
+    checked_options(options)
     llm = source.load()
     require(llm.tokenizer.template, "this model has no chat template; use generate --raw")
     with suppress(ImportError):

@@ -2,17 +2,21 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from redraft import DEFAULT_MODEL
-from redraft.errors import require
+from redraft.errors import RedraftError, one_line, require
+from redraft.utils.files import decode_text
 
 if TYPE_CHECKING:
     from redraft.batch.cluster import Cluster
+    from redraft.engine.options import Options
     from redraft.llm import LLM
 
 ROW_FORMATS = (
@@ -31,10 +35,17 @@ ResponseColumn = Annotated[str | None, Option(help="The answers' column, if it h
 Raw = Annotated[bool, Option("--raw", help="Skip the chat template.")]
 RunCode = Annotated[bool, Option("--run-code", help="Let the model's code run on this machine.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]")]
-Decoder = Annotated[str | None, Option(help=f"{', '.join(DECODER_NAMES)}, as name:key=value,...")]
+Decoder = Annotated[
+    str | None,
+    Option(help=f"As name:key=value,...: {', '.join(DECODER_NAMES)}, or one that a package has registered."),
+]
 Cache = Annotated[str | None, Option(help="none, prefix, dual or features.  [default: dual]")]
 MaxTokens = Annotated[int | None, Option(help="[default: 2048, or 256 on a bidirectional model]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+
+
+def json_option(help: str) -> Any:
+    return Option(help=help, parser=json.loads, metavar="JSON")
 
 
 @dataclass(frozen=True)
@@ -95,11 +106,71 @@ class SamplingFlags:
     seed: int | None = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
     cache: Cache = None
+    min_p: Annotated[float, Option(help="Sample only tokens at least this share as likely as the best.")] = (
+        0.0
+    )
+    repetition_penalty: Annotated[float, Option(help="Above 1, discourages tokens of the text so far.")] = 1.0
+    presence_penalty: Annotated[float, Option(help="Lowers the logit of each token in the answer.")] = 0.0
+    frequency_penalty: Annotated[float, Option(help="The same, once for each time it occurs.")] = 0.0
+    logit_bias: Annotated[Any, json_option('Added to logits, by token id: {"42": -100}.')] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="End at this token. May be repeated.")] = None
 
 
 @dataclass(frozen=True)
 class DecodingFlags(SamplingFlags):
     decoder: Decoder = None
+
+
+@dataclass(frozen=True)
+class ReplyFlags:
+    """What form an answer takes."""
+
+    json_schema: Annotated[Path | None, Option(help="Answer in JSON that fits this file's schema.")] = None
+    regex: Annotated[str | None, Option(help="Answer with text that matches this.")] = None
+    choices: Annotated[list[str] | None, Option(help="Answer with one of these. Repeat it for each.")] = None
+    grammar: Annotated[Path | None, Option(help="Answer by this file's Lark or GBNF grammar.")] = None
+    chat_template_kwargs: Annotated[Any, json_option('For the template: {"enable_thinking": false}.')] = None
+
+    def options(self) -> dict[str, Any]:
+        return asdict(self) | {"json_schema": _read(self.json_schema), "grammar": _read(self.grammar)}
+
+
+@dataclass(frozen=True)
+class ToolFlags:
+    tools: Annotated[Path | None, Option(help="A JSON file that lists tools, as OpenAI's API does.")] = None
+    tool_choice: Annotated[str | None, Option(help="auto, none, required, or a tool's name.")] = None
+    parallel_tool_calls: Annotated[bool, Option(help="Let an answer make several calls.")] = True
+
+    def options(self) -> dict[str, Any]:
+        choice: Any = self.tool_choice
+        if choice not in (None, "auto", "none", "required"):
+            choice = {"type": "function", "function": {"name": choice}}
+        try:
+            tools = json.loads(text) if (text := _read(self.tools)) is not None else None
+        except json.JSONDecodeError as error:
+            raise RedraftError(f"{self.tools} is not valid JSON ({one_line(error)}); correct it") from None
+        return asdict(self) | {"tools": tools, "tool_choice": choice}
+
+
+def checked_options(given: dict[str, Any]) -> "Options":
+    """Refuses all that can be, before the model loads."""
+    from redraft.engine.options import parse_options
+
+    options = parse_options(given)
+    if options.constraint_name:
+        from redraft.engine.grammar import check_without_model
+
+        check_without_model(options)
+    return options
+
+
+def _read(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise RedraftError(f"cannot read {str(path)[:80]} ({error.strerror}); name a file") from None
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

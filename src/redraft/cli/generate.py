@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from redraft.batch.journal import Journal
-from redraft.cli.flags import ROW_FORMATS, DecodingFlags, ModelFlags, Overwrite, PromptColumn, Raw
+from redraft.cli.flags import (
+    ROW_FORMATS,
+    DecodingFlags,
+    ModelFlags,
+    Overwrite,
+    PromptColumn,
+    Raw,
+    ReplyFlags,
+    ToolFlags,
+    checked_options,
+)
 from redraft.data.rows import Columns, Row, read_conversations
 from redraft.errors import require
 from redraft.utils.files import claim_output, decode_text, write_json, write_text
@@ -19,12 +29,15 @@ if TYPE_CHECKING:
     from redraft.llm import LLM
 
 TRACE_VERSION = 1
+OPTIONAL_PARTS = ("reasoning", "tool_calls", "top_logprobs")  # of a result: written only if there are any
 Answered = Callable[[int, "Result"], dict[str, Any]]  # the row to write for an input and its result
 
 
 def generate(
     source: ModelFlags,
     decoding: DecodingFlags,
+    reply: ReplyFlags,
+    tools: ToolFlags,
     prompt: Annotated[str | None, Argument(help="The prompt. Left out, it is read from stdin.")] = None,
     input: Annotated[str | None, Option(help=f"Rows with prompt or messages: {ROW_FORMATS}")] = None,
     output: Annotated[Path | None, Option(help="JSONL to write. Rerun to resume.")] = None,
@@ -33,15 +46,23 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Give token ids and counts as well as text.")] = False,
     trace: Annotated[Path | None, Option(help="Save every step, as an .html page or as .json.")] = None,
     raw: Raw = False,
+    n: Annotated[int, Option("--n", "-n", help="Answers for each prompt.")] = 1,
+    top_logprobs: Annotated[int, Option(help="With --json, list each token's likeliest rivals.")] = 0,
+    continue_final_message: Annotated[
+        bool, Option("--continue-final-message", help="Carry on the reply that each row ends with.")
+    ] = False,
 ) -> None:
     """Answer one prompt, or a file of them."""
-    from redraft.engine.options import parse_options
-
     # All that can be refused is, before the model loads.
-    given = asdict(decoding) | {"trace": trace is not None}
-    options = parse_options(given)
+    given = asdict(decoding) | reply.options() | tools.options()
+    given |= {"trace": trace is not None, "n": n, "top_logprobs": top_logprobs}
+    given |= {"continue_final_message": continue_final_message}
+    options = checked_options(given)
     require(prompt is None or input is None, "give a prompt or --input, not both")
     require(not trace or not (input or output), "--trace follows one prompt; leave out --input and --output")
+    require(not trace or n == 1, "--trace follows one answer; leave out --n")
+    require(as_json or not top_logprobs, "--top-logprobs needs --json")
+    require(input or not continue_final_message, "--continue-final-message needs --input, with messages")
     require(input or not prompt_column, "--prompt-column needs --input")
     with claim_output(output or trace, overwrite):
         if input:
@@ -50,11 +71,11 @@ def generate(
             rows = [Row({"prompt": _read_prompt(prompt)}, "the prompt")]
         llm, prompt_of = source.load(), Row.raw_prompt if raw else Row.question
         if input or output:
-            from redraft.batch.job import BatchJob
+            from redraft.cli.generate_job import GenerateJob
 
             if raw and not llm.tokenizer.template:
                 prompt_of = Row.plain_prompt
-            _answer_rows(BatchJob(llm, rows, prompt_of, options), output, overwrite, as_json)
+            _answer_rows(GenerateJob(llm, rows, prompt_of, options), output, overwrite, as_json)
         else:
             _answer_one(llm, prompt_of(rows[0]), given, as_json, trace, overwrite)
 
@@ -66,13 +87,14 @@ def _answer_one(
     from redraft.server.playground import Recording
 
     recording = Recording()
-    if sys.stdout.isatty() and not as_json:
+    if sys.stdout.isatty() and not as_json and given["n"] == 1 and not given["tools"]:
         from redraft.cli.live import DraftView
 
         result = DraftView().show(recording.follow(llm.drafts(prompt, **given)))
     else:
-        result = recording.take(llm.drafts(prompt, **given)) if trace else llm.generate([prompt], **given)[0]
-        print(json.dumps(_details(result)) if as_json else result.text)
+        results = [recording.take(llm.drafts(prompt, **given))] if trace else llm.generate([prompt], **given)
+        for result in results:
+            print(json.dumps(_details(result)) if as_json else _as_text(result))
     if trace and trace.suffix.lower() != ".json":
         asked = prompt if isinstance(prompt, str) else prompt[0]["content"]
         decoder = parse_decoder(given["decoder"] or llm.decoder)
@@ -93,7 +115,7 @@ def _answer_rows(job: "BatchJob", output: Path | None, overwrite: bool, as_json:
     answer_key = _answer_key(job.rows)
 
     def answered(index: int, result: "Result") -> dict[str, Any]:
-        added = _details(result) if as_json else {"text": result.text}
+        added = _details(result) if as_json else {"text": result.text} | _reply_parts(result)
         added = {answer_key: added.pop("text")} | added
         # Whatever the row already has is the user's, and stays.
         fields = job.rows[index].fields
@@ -162,4 +184,16 @@ def _print_rows(job: "BatchJob", answered: Answered) -> set[int]:
 
 
 def _details(result: "Result") -> dict[str, Any]:
-    return {key: value for key, value in vars(result).items() if key != "trace"}
+    details = {key: value for key, value in vars(result).items() if key not in ("trace", *OPTIONAL_PARTS)}
+    return details | _reply_parts(result)
+
+
+def _reply_parts(result: "Result") -> dict[str, Any]:
+    return {key: value for key in OPTIONAL_PARTS if (value := getattr(result, key))}
+
+
+def _as_text(result: "Result") -> str:
+    """Each tool call is a line of JSON. Reasoning goes to stderr, so that a pipe gets the answer alone."""
+    if result.reasoning:
+        print(result.reasoning, file=sys.stderr)
+    return "\n".join(filter(None, [result.text, *map(json.dumps, result.tool_calls)]))

@@ -4,6 +4,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from redraft.decoding.constraint import Constraint
 from redraft.decoding.grid import BlockGrid
 
 Ints = NDArray[np.int64]
@@ -27,11 +28,14 @@ class Canvas:
         seed: int = 0,
         anchored: bool = False,
         suffix: Sequence[int] = (),
+        constraint: Constraint | None = None,
     ) -> None:
         self.prompt_length, self.length, self.grid = len(prompt), length, grid
         self.answer_end = length - len(suffix)
         self.mask_id, self.stop_ids, self.seed = mask_id, frozenset(stop_ids), seed
         self.anchored = anchored  # see `Decoder.anchor`
+        self.constraint = constraint
+        self.start = len(prompt)  # where the decoder's work begins, which a constraint may move on
 
         self.tokens: Ints = np.full(length, mask_id, np.int64)
         self.tokens[: len(prompt)] = prompt
@@ -66,14 +70,15 @@ class Canvas:
         return np.random.default_rng(self.seed)
 
     def block_at(self, position: int) -> range:
-        """The block that holds `position`, less any prompt tokens."""
+        """The block that holds `position`, less whatever lies before `start`."""
+        position = max(position, self.start)
         return range(
-            max(self.grid.start(position), self.prompt_length), min(self.grid.end(position), self.answer_end)
+            max(self.grid.start(position), self.start), min(self.grid.end(position), self.answer_end)
         )
 
     def blocks_back(self, block: range, count: int) -> int:
         """The start of the generated block that lies `count` before `block`, or of the first."""
-        return max(self.grid.start(block.start) - count * self.grid.size, self.prompt_length)
+        return max(self.grid.start(block.start) - count * self.grid.size, self.start)
 
     def masks_in(self, window: range) -> Ints:
         return self.masked[window.start : window.stop].nonzero()[0] + window.start
@@ -93,6 +98,13 @@ class Canvas:
         self.final += len(tokens)
         self.commit(np.arange(start, self.final), tokens, confidence)
         self.unchanged = self.final - 1
+
+    def append_forced(self, tokens: list[int]) -> None:
+        """Adds to the final text the tokens that a constraint leaves no choice about."""
+        if tokens:
+            positions = np.arange(self.final, self.final + len(tokens))
+            self.commit(positions, np.array(tokens), np.ones(len(tokens), np.float32))
+            self.final += len(tokens)
 
     def remask(self, positions: Ints) -> None:
         """`withdraw`, and sampling draws afresh there."""

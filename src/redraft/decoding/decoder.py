@@ -40,6 +40,8 @@ class Prediction(NamedTuple):
     # Only a decoder that `needs_entropy` can count on these.
     entropy: Floats = UNREAD
     margin: Floats = UNREAD  # the top probability less the second
+    # [entries, 2, top_logprobs]: the likeliest tokens and their log-probabilities, if a request asks.
+    alternatives: Floats = UNREAD
 
 
 # A `Read` is answered with a `Prediction`, and a `Guess` with a drafter's `Proposal`.
@@ -52,6 +54,8 @@ class Decoder:
     revises: ClassVar[bool] = False  # whether a committed token can change again
     causal: ClassVar[bool] = False  # whether it is for autoregressive models alone
     needs_entropy: ClassVar[bool] = False
+    # Whether it keeps to `canvas.constraint` itself. Any other is held to it by `ConstrainedDecoding`.
+    follows_constraint: ClassVar[bool] = False
     # Published as one block with no cache, which on a bidirectional model are then its defaults.
     whole_answer: ClassVar[bool] = False
 
@@ -74,7 +78,7 @@ class Decoder:
         raise NotImplementedError
 
     def decode(self, canvas: Canvas) -> Steps:
-        end = canvas.prompt_length
+        end = canvas.start
         while end < canvas.answer_end:
             block = canvas.block_at(end)
             canvas.final = reachable = canvas.blocks_back(block, self.reach)

@@ -33,7 +33,7 @@ class Dream(Decoder):
             if not len(masks := canvas.masks_in(block)):
                 return
             canvas.final = int(masks[0])
-            tokens, confidence, _, _, entropy, margin = yield Read(block, masks)
+            tokens, confidence, _, _, entropy, margin, *_ = yield Read(block, masks)
             share = 1 - then / now
             if self.order == "origin":
                 chosen = canvas.rng.random(len(masks)) < share

@@ -39,7 +39,7 @@ class RDD(Decoder):
             tokens, confidence, *_ = yield Read(window, masks)
             passed = confidence >= 1 - factor / (len(masks) + 1)
 
-            if not passed.any() and budget > 0 and window.start > canvas.prompt_length:
+            if not passed.any() and budget > 0 and window.start > canvas.start:
                 window = range(canvas.blocks_back(window, 1), block.stop)
                 budget -= 1
                 factor = self.factor if self.recovery_factor is None else self.recovery_factor

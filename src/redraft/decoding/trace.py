@@ -28,13 +28,15 @@ class Snapshot:
     def __init__(self, canvas: Canvas) -> None:
         self.canvas = canvas
         self.tokens, self.masked = canvas.tokens.copy(), canvas.masked.copy()
+        self.start = canvas.start
         self.rollbacks, self.fallbacks = canvas.rollbacks, canvas.fallbacks
 
     def step(self, read: Read, prediction: Prediction) -> Step:
         canvas = self.canvas
         rollback = canvas.rollbacks > self.rollbacks
         # A speculative step adds the model's own token after the drafts that it read.
-        window = slice(canvas.blocks_back(read.window, int(rollback)), max(read.window.stop, canvas.final))
+        start = max(canvas.grid.start(read.window.start) - rollback * canvas.grid.size, self.start)
+        window = slice(start, max(read.window.stop, canvas.final))
         confidence = np.where(canvas.masked, None, canvas.confidence)  # type: ignore[call-overload]
         # A tree of drafts has several rows for a position, and only the canvas knows which one was kept.
         if (np.diff(read.positions) > 0).all():

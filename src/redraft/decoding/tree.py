@@ -47,6 +47,14 @@ class DraftTree:
                 path.append(reached := node)
         return path
 
+    def child(self, parent: int, token: int) -> int | None:
+        nodes = enumerate(zip(self.parents, self.tokens, strict=True))
+        return next((node for node, own in nodes if own == (parent, token)), None)
+
+    def branch(self, node: int) -> list[int]:
+        """The tokens from the root down to `node`, its own included."""
+        return [token for other, token in enumerate(self.tokens) if self.ancestors[node] >> other & 1]
+
     def best_branch(self, below: int = ROOT) -> list[int]:
         """The tokens down the likeliest child of each node."""
         tokens = []

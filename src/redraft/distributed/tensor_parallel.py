@@ -60,10 +60,10 @@ class TensorParallelRunner:
         self._end_ranks = weakref.finalize(self, _end, self.ranks, meeting)
         try:
             self.ranks.extend(_start(count, meeting.name) for _ in devices)
-            shards = [
+            self._shards = [
                 replace(runner_config, device=each, shard=Shard(n, count)) for n, each in enumerate(devices)
             ]
-            self._exchange([pickle.dumps((shard, weights)) for shard in shards])
+            self._exchange([pickle.dumps((shard, weights)) for shard in self._shards])
         except BaseException:
             self.close()
             raise
@@ -81,6 +81,14 @@ class TensorParallelRunner:
     def apply(self, function: Callable[[ModelRunner], T]) -> T:
         """Calls it on every rank's runner, and returns what the first rank's gave."""
         return self._courier.submit(self._exchange, [pickle.dumps(function)] * len(self.ranks)).result()
+
+    def replace_weights(self, weights: Weights) -> None:
+        sent = pickle.dumps(weights)
+        orders = [pickle.dumps(partial(_replace_weights, shard, sent)) for shard in self._shards]
+        if refusal := self._courier.submit(self._exchange, orders).result():
+            raise refusal
+        runner_config, _, devices = self._same_again
+        self._same_again = runner_config, pickle.loads(sent), devices  # a copy, which training cannot change
 
     def _step(self, step: PackedStep) -> Floats:
         """A rank that runs out of memory leaves the others waiting for it, so all are started again."""
@@ -130,6 +138,15 @@ class TensorParallelRunner:
 
 def _reduced(step: PackedStep, runner: ModelRunner) -> Floats:
     return runner.run(step)[0]
+
+
+def _replace_weights(shard: RunnerConfig, sent: bytes, runner: ModelRunner) -> RedraftError | None:
+    """Every rank refuses the same weights. The refusal is returned, since an error would end the ranks."""
+    try:
+        runner.replace_model(shard.load_model(pickle.loads(sent)))
+    except RedraftError as refusal:
+        return refusal
+    return None
 
 
 def _devices(first: torch.device, count: int) -> list[torch.device]:

@@ -44,6 +44,14 @@ class Engine:
                 self._runner.close()
             self._runner = self.drafter = None
 
+    def replace_model(self, replace: Callable[[Executor], None]) -> None:
+        """Between steps. Running requests keep their text, and all KV is computed again by the new model."""
+        with self.lock:
+            try:
+                replace(self.runner)
+            finally:
+                self.scheduler.preempt_all()
+
     def add(self, request: Request) -> None:
         with self.lock:
             self.scheduler.add(request)

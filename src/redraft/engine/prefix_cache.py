@@ -1,6 +1,6 @@
 """Finds keys and values that some request has already computed. Only block-causal ones are exact."""
 
-from redraft.decoding.canvas import Canvas, Ints
+from redraft.decoding.canvas import Ints
 from redraft.decoding.grid import BlockGrid
 from redraft.engine.pages import PageAllocator, pages_for
 from redraft.engine.request import Request
@@ -17,9 +17,9 @@ class Prefix:
     @classmethod
     def of(cls, request: Request) -> "Prefix":
         """Only what is both final and as the model last saw it: no soft token, and none that may change."""
-        canvas = request.canvas
-        length = canvas.grid.start(min(canvas.final, canvas.unchanged))
-        return cls(canvas.tokens[:length], canvas.grid, request.pages[: pages_for(length)])
+        canvas, grid = request.canvas, request.kv_grid
+        length = grid.start(min(canvas.final, canvas.unchanged))
+        return cls(canvas.tokens[:length], grid, request.pages[: pages_for(length)])
 
     def shared_with(self, other: "Prefix") -> int:
         """The length of the whole blocks that both start with."""
@@ -57,10 +57,10 @@ class PrefixCache:
     def evict(self, index: int = 0) -> None:
         self.pages.release(self.entries.pop(index).pages)
 
-    def longest_match(self, canvas: Canvas, running: list[Request]) -> tuple[list[int], int]:
-        """Pages that hold the start of this canvas's prompt, and how many of its tokens."""
-        candidates = self.entries + [Prefix.of(request) for request in running if request.canvas.unchanged]
-        prompt = Prefix(canvas.tokens[: canvas.prompt_length], canvas.grid, [])
+    def longest_match(self, request: Request, running: list[Request]) -> tuple[list[int], int]:
+        """Pages that hold the start of this request's prompt, and how many of its tokens."""
+        candidates = self.entries + [Prefix.of(other) for other in running if other.canvas.unchanged]
+        prompt = Prefix(request.canvas.tokens[: request.canvas.prompt_length], request.kv_grid, [])
         lengths = [candidate.shared_with(prompt) for candidate in candidates]
         if not any(lengths):
             return [], 0

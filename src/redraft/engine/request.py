@@ -4,89 +4,75 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
-from typing import NamedTuple
 
 import numpy as np
 
 from redraft.checkpoint.checkpoint import Checkpoint
 from redraft.decoding import Decoder, parse_decoder
 from redraft.decoding.canvas import Canvas, Ints
-from redraft.decoding.decoder import Prediction, Read
-from redraft.decoding.grid import BlockGrid
+from redraft.decoding.constrained import ConstrainedDecoding
+from redraft.decoding.decoder import Prediction, Read, Steps
+from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.proposal import Guess, Proposal
 from redraft.decoding.spans import Span, bidirectional_span, block_causal_span
 from redraft.decoding.trace import Snapshot, Step
+from redraft.engine.extent import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
+from redraft.engine.extent import measure, pool_slots_per_position
 from redraft.engine.options import Options
-from redraft.engine.output import FinishReason, Output
+from redraft.engine.output import Output
 from redraft.engine.pages import slots_at
+from redraft.engine.prompt import ChatIds, constraint_of, tools_of
+from redraft.engine.reply import read_reply
+from redraft.engine.result import Alternatives, Result
+from redraft.engine.top_logprobs import TopLogprobs
 from redraft.errors import require
-from redraft.models.config import ModelConfig
 
-# A bidirectional model's canvas costs memory and changes the answer, so its default is short.
-DEFAULT_MAX_TOKENS = {"block_causal": 2048, "full": 256}
 DRAFT_SLOTS = 8  # the most that a drafter may have
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    prompt_tokens: int
-    steps: int  # denoising forwards
-    forwards: int  # every call of the model
-    positions_fed: int = field(compare=False)  # to all of them together
-    rollbacks: int
-    fallbacks: int
-    logprobs: list[float] = field(compare=False, repr=False)  # of each token, when it was last committed
-    cached_tokens: int = field(compare=False)  # of the prompt, taken from earlier requests
-    seconds: float = field(compare=False)
-    trace: list[Step] | None = field(repr=False)
-    draft_forwards: int = field(default=0, compare=False)  # calls of the drafter
 
 
 class Request:
     def __init__(
         self, prompt: Sequence[int], options: Options, checkpoint: Checkpoint, default: Decoder
     ) -> None:
+        require(options.n == 1, "this gives one answer; leave n unset, or use generate or chat")
         self.config = config = checkpoint.config
-        self.options = options
+        self.options, self.is_chat, self.tools = options, isinstance(prompt, ChatIds), tools_of(options)
         self.decoder = parse_decoder(options.decoder or default)
         whole = self.decoder.whole_answer and config.attention == "full"
         self.cache = options.cache or ("none" if whole else "dual")
         max_tokens, length, grid, suffix = measure(prompt, options, checkpoint, whole)
-        stop_ids = frozenset(() if options.ignore_eos else checkpoint.stop_ids)
-        # Without a seed, sampling differs each time but greedy decoding, RDD's included, does not.
-        seed = (
-            options.seed if options.seed is not None else secrets.randbits(63) if options.temperature else 0
-        )
+        stop_ids = {*(() if options.ignore_eos else checkpoint.stop_ids), *options.stop_token_ids}
         self.canvas = Canvas(
             prompt,
             length,
             grid,
             mask_id=config.mask_id or 0,
             stop_ids=stop_ids,
-            seed=int(seed) % 2**64,
+            seed=_seed(options),
             anchored=config.shift and config.attention == "full" and self.cache in ("prefix", "dual"),
             suffix=suffix,
+            constraint=constraint_of(prompt, options, checkpoint),
         )
         self.output = Output(checkpoint.tokenizer, stop_ids, options.stop, max_tokens, prompt)
+        self._output_end = len(prompt)  # the position up to which the output has been given the final tokens
+        self._top_logprobs = TopLogprobs(self.canvas, options.top_logprobs)
         self.trace: list[Step] | None = [] if options.trace else None
+        self._snapshot = Snapshot(self.canvas) if options.trace else None
+
         self.steps = self.forwards = self.draft_forwards = self.positions_fed = self.cached_tokens = 0
         self.pages: list[int] = []  # its share of the KV pool, which is its own only while it runs
+        self.kv_grid: BlockGrid = grid  # the blocks under which its KV was computed
+        self._cached_window: range | None = None
         self.done = False
         self.error: BaseException | None = None
         self.on_step: Callable[[Request], None] | None = None  # called by whichever thread advances it
         self.started = self.ended = 0.0
 
-        self._decoding = self.decoder.decode(self.canvas)
+        self._decoding = _start_decoding(self.decoder, self.canvas)
         self.read: Read
         self.guess: Guess | None = None  # while the decoder waits for the drafter
         self.drafter_helped = False  # with the present draft
         self._resume(None)
-        self._cached_window: range | None = None
 
     def slots_needed(self) -> int:
         """For the next step. A bidirectional model needs all from the start, so is never pre-empted."""
@@ -95,19 +81,15 @@ class Request:
             return canvas.length * pool_slots_per_position(config)
         if config.attention == "full":
             return canvas.length
-        return min(
-            canvas.grid.end(self.read.window.stop - 1)
-            + DRAFT_SLOTS * bool(self.decoder.draft_passes)
-            + len(self.read.tree or ()),
-            canvas.length,
-        )
+        drafts = DRAFT_SLOTS * bool(self.decoder.draft_passes) + len(self.read.tree or ())
+        return min(canvas.grid.end(self.read.window.stop - 1) + drafts, canvas.length)
 
     def forget_kv(self) -> None:
         self.pages, self.canvas.unchanged, self._cached_window = [], 0, None
 
     def next_span(self) -> Span:
         canvas, read, cache, shift = self.canvas, self.read, self.cache, self.config.shift
-        if self.config.attention == "block_causal":
+        if read.attention or self.config.attention == "block_causal":
             return block_causal_span(canvas, read, cache, shift)
         return bidirectional_span(canvas, read, cache, shift, refresh=read.window != self._cached_window)
 
@@ -121,10 +103,11 @@ class Request:
         return positions + np.array([0, *span.tree.depths]) if span.tree else positions
 
     def advance(self, span: Span, prediction: Prediction) -> None:
-        canvas, read = self.canvas, self.read
+        """Takes in one forward. A chunk of a long prompt has no prediction to give the decoder."""
+        read = self.read
         self.forwards += 1
         self.positions_fed += span.stop - span.start
-        canvas.unchanged, self._cached_window = span.stop, read.window
+        self._keep_kv(span, read)
         if not len(span.rows):
             return
         require(
@@ -132,14 +115,10 @@ class Request:
             "the model's output is not finite; check its weights",
         )
         self.steps += 1
-        before, was_final = Snapshot(canvas) if self.options.trace else None, canvas.final
         self.drafter_helped = False
         self._resume(prediction)
-        if before and self.trace is not None:
-            self.trace.append(before.step(read._replace(positions=self.predicted(span, read)), prediction))
-        self.output.extend(canvas.tokens[was_final : canvas.final].tolist())
-        self.done |= self.output.hit_stop_string
-        self.ended = time.perf_counter()
+        self._record(span, read, prediction)
+        self._extend_output()
 
     def revise(self, proposal: Proposal) -> None:
         """An empty proposal tells the decoder to do without the drafter."""
@@ -157,6 +136,12 @@ class Request:
         ]
         return slots_at(self.pages, np.array(moved)).tolist() if moved else []
 
+    def _keep_kv(self, span: Span, read: Read) -> None:
+        if read.keep_kv and read.attention != "open":
+            self.canvas.unchanged, self._cached_window = span.stop, read.window
+        else:
+            self.canvas.unchanged, self._cached_window = min(span.stop, read.window.start), None
+
     def _resume(self, answer: Prediction | Proposal | None) -> None:
         self.guess = None
         try:
@@ -166,20 +151,49 @@ class Request:
             return
         if isinstance(asked, Guess):
             self.guess = asked
-        else:
-            self.read = asked
+            return
+        self.read = asked
+        require(
+            not asked.attention or self.cache != "features",
+            "the features cache keeps to the model's own attention, and this decoder does not; use another",
+        )
+        grid = CAUSAL if asked.attention else self.canvas.grid
+        if grid.size != self.kv_grid.size or (grid != self.kv_grid and self.config.attention == "full"):
+            self.kv_grid, self.canvas.unchanged, self._cached_window = grid, 0, None
+
+    def _record(self, span: Span, read: Read, prediction: Prediction) -> None:
+        if self.options.top_logprobs:
+            self._top_logprobs.note(self.predicted(span, read), prediction)
+        if self._snapshot and self.trace is not None:
+            scored = read._replace(positions=self.predicted(span, read))
+            self.trace.append(self._snapshot.step(scored, prediction))
+            self._snapshot = Snapshot(self.canvas)
+
+    def _extend_output(self) -> None:
+        canvas, output = self.canvas, self.output
+        output.extend(canvas.tokens[self._output_end : canvas.final].tolist())
+        self._output_end = canvas.final
+        # As published, a free decoder finishes its block even after an end token.
+        self.done |= output.hit_stop_string or bool(canvas.constraint and output.finish_reason)
+        self.ended = time.perf_counter()
 
     def logprobs(self, start: int, stop: int) -> list[float]:
         confidence = self.canvas.confidence[self.canvas.prompt_length :][start:stop]
         return np.log(confidence.clip(min=1e-38)).tolist()
 
+    def top_logprobs(self, start: int, stop: int) -> list[Alternatives]:
+        """Each list is empty unless the request asked for some."""
+        positions = range(self.canvas.prompt_length + start, self.canvas.prompt_length + stop)
+        return [self._top_logprobs.at(at) if self.options.top_logprobs else [] for at in positions]
+
     def result(self) -> Result:
         if self.error:
             raise self.error
-        output, canvas = self.output, self.canvas
+        output, canvas, length = self.output, self.canvas, len(self.output.token_ids)
         assert output.finish_reason, "the request has not finished"
+        reply = read_reply(output, self.tools) if self.is_chat else None
         return Result(
-            text=output.text,
+            text=reply.text if reply else output.text,
             token_ids=output.token_ids,
             finish_reason=output.finish_reason,
             prompt_tokens=canvas.prompt_length,
@@ -188,84 +202,25 @@ class Request:
             positions_fed=self.positions_fed,
             rollbacks=canvas.rollbacks,
             fallbacks=canvas.fallbacks,
-            logprobs=self.logprobs(0, len(output.token_ids)),
+            logprobs=self.logprobs(0, length),
             cached_tokens=self.cached_tokens,
             seconds=self.ended - self.started,
             trace=self.trace,
             draft_forwards=self.draft_forwards,
+            top_logprobs=self.top_logprobs(0, length) if self.options.top_logprobs else None,
+            tool_calls=reply.tool_calls if reply else [],
+            reasoning=reply.reasoning if reply else None,
         )
 
 
-class Extent(NamedTuple):
-    max_tokens: int
-    length: int  # of the canvas: whole blocks, unless a suffix fixes where the answer ends
-    grid: BlockGrid
-    suffix: list[int]
+def _seed(options: Options) -> int:
+    """Without one, sampling differs each time but greedy decoding, RDD's included, does not."""
+    if options.seed is not None:
+        return int(options.seed) % 2**64
+    return secrets.randbits(63) if options.temperature else 0
 
 
-def measure(
-    prompt: Sequence[int], options: Options, checkpoint: Checkpoint, one_block: bool = False
-) -> Extent:
-    """Refuses a prompt that the model cannot read, or that leaves too little room."""
-    config = checkpoint.config
-    check_token_ids(prompt, config)
-    check_decoder(options, checkpoint)
-    require(
-        not options.suffix or config.attention == "full", "suffix needs a bidirectional model, such as LLaDA"
-    )
-    require(
-        options.cache != "features" or config.attention == "full",
-        "the features cache is for bidirectional models; this one's own cache is exact, so leave cache unset",
-    )
-    suffix = checkpoint.tokenizer.encode_reply(options.suffix) if options.suffix else []
-    room = config.context - len(prompt) - len(suffix)
-    require(
-        room > 0,
-        f"the prompt's {len(prompt) + len(suffix)} tokens leave no room for an answer in the model's "
-        f"context of {config.context}; shorten the prompt",
-    )
-    max_tokens = options.max_tokens or min(DEFAULT_MAX_TOKENS[config.attention], room)
-    require(
-        max_tokens <= room,
-        f"the prompt's {len(prompt) + len(suffix)} tokens plus max_tokens={max_tokens} exceed the model's "
-        f"context of {config.context}; shorten the prompt or lower max_tokens",
-    )
-    block_size = options.block_size or (max_tokens if one_block else config.block_size)
-    grid = config.block_grid(len(prompt), min(block_size, config.context))
-    end = len(prompt) + max_tokens
-    length = end + len(suffix) if suffix else min(grid.end(end - 1), config.context)
-    return Extent(max_tokens, length, grid, suffix)
-
-
-def pool_slots_per_position(config: ModelConfig) -> int:
-    """The features cache lies outside the pool, so a request that has one pays for it in pages.
-
-    It holds each layer's output as well as its KV, and a GPU can spare only a third of the pool's size.
-    """
-    return 3 * (1 + -(-config.hidden_size // (config.kv_heads * config.head_dim)))
-
-
-def check_decoder(options: Options, checkpoint: Checkpoint) -> None:
-    config, decoder = checkpoint.config, parse_decoder(options.decoder or checkpoint.default_decoder)
-    block_size = options.block_size or config.block_size
-    if config.mask_id is None:
-        require(
-            not decoder.revises,
-            f"{checkpoint.name} is autoregressive, and {decoder.name} needs a diffusion model: name one, "
-            'such as the embedded one (--model tiny, or LLM("tiny")), or leave decoder unset',
-        )
-        require(block_size == 1, f"{checkpoint.name} is autoregressive, so leave block_size unset")
-    require(
-        not decoder.causal or (config.shift and config.attention == "block_causal" and block_size == 1),
-        f"{decoder.name} is for autoregressive models, and {checkpoint.name} decodes blocks; "
-        "leave decoder unset",
-    )
-
-
-def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:
-    require(len(ids), "the prompt is empty")
-    integers = all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))
-    require(
-        integers and min(ids) >= 0 and max(ids) < config.vocab_size,
-        f"token ids must be integers from 0 to {config.vocab_size - 1}",
-    )
+def _start_decoding(decoder: Decoder, canvas: Canvas) -> Steps:
+    if canvas.constraint and not decoder.follows_constraint:
+        return ConstrainedDecoding(decoder, canvas, canvas.constraint).steps()
+    return decoder.decode(canvas)

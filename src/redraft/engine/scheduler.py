@@ -125,7 +125,7 @@ class Scheduler:
 
         Whole pages are shared. The last, which both would go on to write, is copied.
         """
-        source, length = self.prefixes.longest_match(request.canvas, self.running)
+        source, length = self.prefixes.longest_match(request, self.running)
         if length <= request.canvas.unchanged:
             return
         whole = length // PAGE

@@ -33,6 +33,14 @@ class Sampling(NamedTuple):
     noise_offset: Tensor
 
 
+class Restriction(NamedTuple):
+    """Rows that may choose among some tokens only."""
+
+    rows: Tensor
+    narrowed: Tensor  # [rows, vocab]: their logits, with minus infinity for the other tokens
+    whole: Tensor  # and as they were
+
+
 def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.int64]) -> NDArray[np.int64]:
     """A position draws the same noise at every step and in any batch, until it is re-masked."""
     state = _mix(np.array([seed], np.uint64))
@@ -41,17 +49,27 @@ def noise_offsets(seed: int, positions: NDArray[np.int64], remasks: NDArray[np.i
     return (state % NOISE_OFFSETS).astype(np.int64)
 
 
-def reduce_logits(
-    logits: Tensor, sampling: Sampling | None, mask_id: int | None, with_entropy: bool = False
-) -> Tensor:
-    """[4, rows] float32: token, confidence, top token, top confidence. Confidences are untempered.
-
-    `with_entropy` adds two more: the entropy, and the top probability less the second. `logits` is used up.
-    """
+def ban_mask(logits: Tensor, mask_id: int | None) -> None:
+    """Every decoder's termination rests on the mask never being predicted."""
     if mask_id is not None:
-        logits[:, mask_id] = -torch.inf  # every decoder's termination rests on this
+        logits[:, mask_id] = -torch.inf
+
+
+def reduce_logits(
+    logits: Tensor,
+    sampling: Sampling | None,
+    mask_id: int | None,
+    with_entropy: bool = False,
+    restriction: Restriction | None = None,
+) -> Tensor:
+    """[rows, vocab] to [Reduced, rows], using `logits` up. Confidences are untempered and unrestricted."""
+    ban_mask(logits, mask_id)
+    if restriction:
+        logits.index_copy_(0, restriction.rows, restriction.narrowed)
     top_tokens = _argmax(logits)
     tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
+    if restriction:
+        logits.index_copy_(0, restriction.rows, restriction.whole)
     probabilities = torch.softmax(logits, dim=-1, out=logits)
     confidence, top_confidence = probabilities.gather(-1, torch.stack([tokens, top_tokens], dim=-1)).T
     columns = [tokens, confidence, top_tokens, top_confidence]

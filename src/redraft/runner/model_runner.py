@@ -12,11 +12,12 @@ from redraft.decoding.canvas import Floats, Ints
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
 from redraft.engine.request import Request
-from redraft.kernels.sampling import Sampling, reduce_logits
+from redraft.kernels.sampling import Reduced, Sampling, ban_mask, reduce_logits
 from redraft.models.ops import Ops
 from redraft.models.transformer import Transformer
 from redraft.runner.feature_cache import FeatureCache
 from redraft.runner.kv_cache import KVPool
+from redraft.runner.logit_edits import Edits, penalise, restriction, top_logprobs
 from redraft.runner.packing import PackedStep, pack_requests, row_bounds, unpack
 from redraft.utils.devices import check_device
 
@@ -65,6 +66,11 @@ class ModelRunner:
         """The scheduler still refers to this object, so the tensors are let go by name."""
         del self.model, self.pool
 
+    def replace_model(self, model: Transformer) -> None:
+        """By one of the same shape. The pool's contents are then the caller's to forget."""
+        self.model = model
+        self._features = type(self._features)()
+
     def prepare_to_serve(self, most_positions: int) -> None:
         """Does now whatever would otherwise hold up a step when its size is first met."""
 
@@ -97,14 +103,17 @@ class ModelRunner:
         due = (request.steps % interval == 0 for interval in intervals)
         hidden = self._features[request].hidden(self._to_device(step.tokens), self._beliefs(step), *due)
         return next(
-            unpack(self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.with_entropy), [span])
+            unpack(
+                self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.with_entropy, step.edits),
+                [span],
+            )
         )
 
     @torch.inference_mode()
     def run(self, step: PackedStep) -> tuple[Floats, Tensor]:
-        """The columns of a `Prediction`, and the hidden states that they come from."""
+        """What `reduce` gives, and the [scored rows, hidden] states that it comes from."""
         hidden = self.hidden(step)
-        return self.reduce(hidden, step.sampling, step.with_entropy), hidden
+        return self.reduce(hidden, step.sampling, step.with_entropy, step.edits), hidden
 
     def hidden(self, step: PackedStep, pool: KVPool | None = None) -> Tensor:
         """The final hidden states of the scored rows."""
@@ -114,13 +123,27 @@ class ModelRunner:
         kv = (pool or self.pool).for_step(step.spans, step.pages)
         return self.model(tokens, self._beliefs(step), positions, kv, rows, self.ops)
 
-    def reduce(self, hidden: Tensor, sampling: Floats | None, with_entropy: bool) -> Floats:
-        reduced = torch.empty(6 if with_entropy else 4, len(hidden), device=self.device)
+    def reduce(
+        self, hidden: Tensor, sampling: Floats | None, with_entropy: bool, edits: Edits | None = None
+    ) -> Floats:
+        """[rows, hidden] to [Reduced, rows], followed by the rows of `top_logprobs` if any are asked for."""
+        edits, mask_id = edits or {}, self.model.config.mask_id
+        alternatives = max((edit.top_logprobs for edit in edits.values()), default=0)
+        with_entropy = with_entropy or alternatives > 0
+        fields = len(Reduced) if with_entropy else Reduced.ENTROPY
+        reduced = torch.empty(fields + 2 * alternatives, len(hidden), device=self.device)
         for rows in self.row_chunks(len(hidden)):
+            logits, limits = self.model.head(hidden[rows]), None
+            if own := {
+                row - rows.start: edit for row, edit in edits.items() if rows.start <= row < rows.stop
+            }:
+                ban_mask(logits, mask_id)
+                penalise(logits, own)
+                limits = restriction(logits, own)
+            if alternatives:
+                reduced[fields:, rows] = top_logprobs(logits, own, alternatives)
             settings = None if sampling is None else Sampling(*self._to_device(sampling[:, rows]))
-            reduced[:, rows] = reduce_logits(
-                self.model.head(hidden[rows]), settings, self.model.config.mask_id, with_entropy
-            )
+            reduced[:fields, rows] = reduce_logits(logits, settings, mask_id, with_entropy, limits)
         return reduced.cpu().numpy()
 
     def row_chunks(self, rows: int) -> Iterator[slice]:

@@ -12,30 +12,30 @@ from redraft.decoding.grid import BlockGrid
 from redraft.decoding.spans import Span
 from redraft.engine.pages import pages_for, slots_at
 from redraft.engine.request import Request
-from redraft.kernels.sampling import noise_offsets
+from redraft.kernels.sampling import Reduced, Sampling, noise_offsets
 from redraft.models.config import ModelConfig
+from redraft.runner.logit_edits import Edits, edits_of
 
 
 class PackedStep(NamedTuple):
     spans: Sequence[Span]
     pages: Sequence[Sequence[int]]  # each span's, in the KV pool
-    # For each fed position:
-    tokens: Ints
-    beliefs: Floats
-    positions: Ints
-    # For each scored row:
-    rows: Ints
-    sampling: Floats | None = None  # the rows of `Sampling`; None if every request is greedy
+    tokens: Ints  # [fed positions]
+    beliefs: Floats  # [fed positions]
+    positions: Ints  # [fed positions]
+    rows: Ints  # [scored rows]: which of the fed positions they are
+    sampling: Floats | None = None  # [Sampling, scored rows]; None if every request is greedy
     with_entropy: bool = False  # whether any decoder reads entropy or margin
+    edits: Edits | None = None  # by scored row
 
 
 def pack(canvases: Sequence[Canvas], spans: Sequence[Span], pages: Sequence[Sequence[int]]) -> PackedStep:
-    columns, offset = [], 0
-    for canvas, span in zip(canvases, spans, strict=True):
-        columns.append((*_inputs(canvas, span), span.rows + (offset - span.start)))
-        offset += span.stop - span.start
-    tokens, beliefs, positions, rows = map(np.concatenate, zip(*columns, strict=True))
-    return PackedStep(spans, pages, tokens, beliefs, positions, rows)
+    """The spans' fed positions, end to end."""
+    inputs = [_inputs(canvas, span) for canvas, span in zip(canvases, spans, strict=True)]
+    tokens, beliefs, positions = map(np.concatenate, zip(*inputs, strict=True))
+    offsets = accumulate((span.stop - span.start for span in spans), initial=0)
+    rows = [span.rows + (offset - span.start) for span, offset in zip(spans, offsets, strict=False)]
+    return PackedStep(spans, pages, tokens, beliefs, positions, np.concatenate(rows))
 
 
 def _inputs(canvas: Canvas, span: Span) -> tuple[Ints, Floats, Ints]:
@@ -80,14 +80,37 @@ def pack_text(ids: Sequence[int], config: ModelConfig) -> PackedStep:
 
 def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:
     requests, spans = zip(*batch, strict=True)
-    step = pack(
-        [request.canvas for request in requests], spans, [request.pages for request in requests]
-    )._replace(with_entropy=any(request.decoder.needs_entropy for request in requests))
-    if not any(request.options.temperature for request in requests):
-        return step
+    step = pack([request.canvas for request in requests], spans, [request.pages for request in requests])
     return step._replace(
-        sampling=np.hstack([sampling_of(request, request.predicted(span)) for request, span in batch])
+        sampling=_sampling(batch),
+        with_entropy=any(request.decoder.needs_entropy for request in requests),
+        edits=_edits(batch),
     )
+
+
+def _sampling(batch: Sequence[tuple[Request, Span]]) -> Floats | None:
+    if not any(request.options.temperature for request, _ in batch):
+        return None
+    return np.hstack([sampling_of(request, request.predicted(span)) for request, span in batch])
+
+
+def _edits(batch: Sequence[tuple[Request, Span]]) -> Edits:
+    edits, first_row = {}, 0
+    for request, span in batch:
+        edits.update(edits_of(request, span, first_row))
+        first_row += len(span.rows)
+    return edits
+
+
+def sampling_of(request: Request, positions: Ints) -> Floats:
+    """[Sampling, positions]. float32 holds the integers among them exactly."""
+    options, canvas = request.options, request.canvas
+    table = np.empty((len(Sampling._fields), len(positions)), np.float32)
+    temperature, top_p, top_k, noise_offset = table
+    temperature[:], top_p[:] = min(options.temperature, 1e20), options.top_p
+    top_k[:] = min(options.top_k, 2**24)
+    noise_offset[:] = noise_offsets(canvas.seed, positions, canvas.remasks[positions])
+    return table
 
 
 def row_bounds(spans: Sequence[Span]) -> Iterator[slice]:
@@ -96,15 +119,10 @@ def row_bounds(spans: Sequence[Span]) -> Iterator[slice]:
 
 
 def unpack(reduced: Floats, spans: Sequence[Span]) -> Iterator[Prediction]:
-    columns = [*reduced]
-    columns[0], columns[2] = reduced[:4:2].astype(np.int64)
-    return (Prediction(*(column[rows] for column in columns)) for rows in row_bounds(spans))
-
-
-def sampling_of(request: Request, positions: Ints) -> Floats:
-    """[4, positions]: the fields of `Sampling`."""
-    options, canvas = request.options, request.canvas
-    columns = np.empty((4, len(positions)), np.float32)  # which holds the integers among these exactly
-    columns[:3].T[:] = min(options.temperature, 1e20), options.top_p, min(options.top_k, 2**24)
-    columns[3] = noise_offsets(canvas.seed, positions, canvas.remasks[positions])
-    return columns
+    """`reduced` is [Reduced, scored rows], perhaps followed by the rows of `top_logprobs`."""
+    fields = [*reduced[: len(Reduced)]]
+    for tokens in (Reduced.TOKEN, Reduced.TOP_TOKEN):
+        fields[tokens] = fields[tokens].astype(np.int64)
+    if len(alternatives := reduced[len(Reduced) :]):
+        fields.append(alternatives.T.reshape(-1, 2, len(alternatives) // 2))
+    return (Prediction(*(field[rows] for field in fields)) for rows in row_bounds(spans))

@@ -32,7 +32,7 @@ class TritonRunner(ModelRunner):
         self._tile_size = attention.tile_positions(model.config.heads, model.config.kv_heads)
         self.page_table = torch.empty(2**20, dtype=torch.int32, device=self.device)
         self._pages_sent: Ints = np.zeros(0, np.int64)
-        self._serving = False
+        self._serving = 0  # the most positions in a step, once graphs have been captured for all
         self._buckets: dict[Bucket, StepBuffers] = {}
         self._launches: dict[StepBuffers, Callable[[], object]] = {}
 
@@ -40,9 +40,11 @@ class TritonRunner(ModelRunner):
         super().sum_shards_with(total)
         self._forget_graphs()
 
-    def keep_states(self) -> None:
-        super().keep_states()
-        self._forget_graphs()
+    def replace_model(self, model: Transformer) -> None:
+        self._forget_graphs()  # which hold the old weights' addresses
+        super().replace_model(model)
+        if self._serving:
+            self.prepare_to_serve(self._serving)
 
     def _forget_graphs(self) -> None:
         self._launches.clear()
@@ -56,11 +58,18 @@ class TritonRunner(ModelRunner):
             if buffers not in self._launches and not self._serving:
                 self._launches[buffers] = self._capture(buffers)
             self._launches.get(buffers, partial(self._launch, buffers))()
-            return buffers.read(len(step.rows)), buffers.hidden[: len(step.rows)]
+            reduced, hidden = buffers.read(len(step.rows)), buffers.hidden[: len(step.rows)]
+            return self._with_edits(reduced, hidden, step) if step.edits else reduced, hidden
 
-    @property
-    def _kept_width(self) -> int:
-        return 0 if self.states is None else self.model.config.hidden_size
+    def _with_edits(self, reduced: Floats, hidden: Tensor, step: PackedStep) -> Floats:
+        """Edited rows are reduced again, outside the graph, so that the others pay nothing."""
+        assert step.edits
+        rows = list(step.edits)
+        sampling = None if step.sampling is None else step.sampling[:, rows]
+        again = self.reduce(hidden[rows].float(), sampling, True, dict(enumerate(step.edits.values())))
+        reduced = np.pad(reduced, ((0, len(again) - len(reduced)), (0, 0)))
+        reduced[:, rows] = again
+        return reduced
 
     def on_device(self) -> AbstractContextManager[None]:
         """Triton launches on the current GPU, wherever its arguments lie."""
@@ -78,7 +87,9 @@ class TritonRunner(ModelRunner):
 
     def _buffers(self, bucket: Bucket) -> StepBuffers:
         if bucket not in self._buckets:
-            self._buckets[bucket] = StepBuffers(bucket, self.device, self._kept_width, self.dtype)
+            self._buckets[bucket] = StepBuffers(
+                bucket, self.device, self.model.config.hidden_size, self.dtype
+            )
         return self._buckets[bucket]
 
     @torch.inference_mode()
@@ -90,7 +101,7 @@ class TritonRunner(ModelRunner):
                 buffers = self._buffers(bucket)
                 buffers.clear()
                 self._launches[buffers] = self._capture(buffers)
-        self._serving = True
+        self._serving = most_positions
 
     def close(self) -> None:
         self._forget_graphs()
@@ -108,9 +119,7 @@ class TritonRunner(ModelRunner):
 
     def _launch(self, buffers: StepBuffers) -> None:
         buffers.send()
-        hidden = self.forward(buffers)
-        if self.states is not None:
-            buffers.hidden.copy_(hidden)
+        buffers.hidden.copy_(self.forward(buffers))
         buffers.fetch()
 
     def _capture(self, buffers: StepBuffers) -> Callable[[], object]:

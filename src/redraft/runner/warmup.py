@@ -10,6 +10,7 @@ from redraft.decoding.canvas import Canvas
 from redraft.decoding.grid import BlockGrid
 from redraft.decoding.spans import Span
 from redraft.engine.pages import pages_for
+from redraft.kernels.sampling import Reduced
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import PackedStep, pack
 
@@ -57,9 +58,9 @@ def _compare(fused: "TritonRunner", reference: ModelRunner, step: PackedStep) ->
         return
     # From the same hidden states, a near tie may still fall the other way.
     expected_reduced = reference.reduce(hidden, step.sampling, with_entropy=False)
-    agreeing = np.isclose(reduced[1:4:2], expected_reduced[1::2], rtol=0.1) & (
-        reduced[:4:2] == expected_reduced[::2]
-    )
+    tokens, confidences = [Reduced.TOKEN, Reduced.TOP_TOKEN], [Reduced.CONFIDENCE, Reduced.TOP_CONFIDENCE]
+    agreeing = reduced[tokens] == expected_reduced[tokens]
+    agreeing &= np.isclose(reduced[confidences], expected_reduced[confidences], rtol=0.1)
     if agreeing.mean() < 0.75:
         raise ArithmeticError(f"only {agreeing.mean():.0%} of predictions agree")
 

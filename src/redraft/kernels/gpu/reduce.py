@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels.sampling import Sampling, gumbel_table
+from redraft.kernels.sampling import Reduced, Sampling, gumbel_table
 
 STRETCH = 4096
+TOKEN, CONFIDENCE, TOP_TOKEN, TOP_CONFIDENCE, ENTROPY, MARGIN = (tl.constexpr(row.value) for row in Reduced)
 
 
 @triton.jit
@@ -83,12 +84,13 @@ def _conclude(
             doubtful = outside & (tl.load(logits + rival) > floor) & (count > 0)
             token = tl.where(doubtful, rival, token)
 
-    tl.store(out + row, token.to(tl.float32))
-    tl.store(out + out_stride + row, tl.exp(tl.load(logits + token) - peak) / total)
-    tl.store(out + 2 * out_stride + row, top.to(tl.float32))
-    tl.store(out + 3 * out_stride + row, 1 / total)
-    tl.store(out + 4 * out_stride + row, tl.log(total) - mean_gap)
-    tl.store(out + 5 * out_stride + row, (1 - tl.exp(second - peak)) / total)
+    out += row
+    tl.store(out + TOKEN * out_stride, token.to(tl.float32))
+    tl.store(out + CONFIDENCE * out_stride, tl.exp(tl.load(logits + token) - peak) / total)
+    tl.store(out + TOP_TOKEN * out_stride, top.to(tl.float32))
+    tl.store(out + TOP_CONFIDENCE * out_stride, 1 / total)
+    tl.store(out + ENTROPY * out_stride, tl.log(total) - mean_gap)
+    tl.store(out + MARGIN * out_stride, (1 - tl.exp(second - peak)) / total)
 
 
 def reduce_logits(logits: Tensor, sampling: Sampling, mask_id: int | None, out: Tensor) -> None:

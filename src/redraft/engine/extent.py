@@ -1,0 +1,93 @@
+"""Whether a request can run on a model at all, and how much canvas it takes."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.decoding import parse_decoder
+from redraft.decoding.grid import BlockGrid
+from redraft.engine.options import Options
+from redraft.errors import require
+from redraft.models.config import ModelConfig
+
+# A bidirectional model's canvas costs memory and changes the answer, so its default is short.
+DEFAULT_MAX_TOKENS = {"block_causal": 2048, "full": 256}
+
+
+class Extent(NamedTuple):
+    max_tokens: int
+    length: int  # of the canvas: whole blocks, unless a suffix fixes where the answer ends
+    grid: BlockGrid
+    suffix: list[int]
+
+
+def measure(
+    prompt: Sequence[int], options: Options, checkpoint: Checkpoint, one_block: bool = False
+) -> Extent:
+    """Refuses a prompt that the model cannot read, or that leaves too little room."""
+    config = checkpoint.config
+    check_token_ids(prompt, config)
+    for name in ("logit_bias", "stop_token_ids"):
+        if ids := getattr(options, name):
+            check_token_ids(list(ids), config, f"the token ids in {name}")
+    check_decoder(options, checkpoint)
+    require(
+        not options.suffix or config.attention == "full", "suffix needs a bidirectional model, such as LLaDA"
+    )
+    require(
+        options.cache != "features" or config.attention == "full",
+        "the features cache is for bidirectional models; this one's own cache is exact, so leave cache unset",
+    )
+    suffix = checkpoint.tokenizer.encode_reply(options.suffix) if options.suffix else []
+    room = config.context - len(prompt) - len(suffix)
+    require(
+        room > 0,
+        f"the prompt's {len(prompt) + len(suffix)} tokens leave no room for an answer in the model's "
+        f"context of {config.context}; shorten the prompt",
+    )
+    max_tokens = options.max_tokens or min(DEFAULT_MAX_TOKENS[config.attention], room)
+    require(
+        max_tokens <= room,
+        f"the prompt's {len(prompt) + len(suffix)} tokens plus max_tokens={max_tokens} exceed the model's "
+        f"context of {config.context}; shorten the prompt or lower max_tokens",
+    )
+    block_size = options.block_size or (max_tokens if one_block else config.block_size)
+    grid = config.block_grid(len(prompt), min(block_size, config.context))
+    end = len(prompt) + max_tokens
+    length = end + len(suffix) if suffix else min(grid.end(end - 1), config.context)
+    return Extent(max_tokens, length, grid, suffix)
+
+
+def pool_slots_per_position(config: ModelConfig) -> int:
+    """The features cache lies outside the pool, so a request that has one pays for it in pages.
+
+    It holds each layer's output as well as its KV, and a GPU can spare only a third of the pool's size.
+    """
+    return 3 * (1 + -(-config.hidden_size // (config.kv_heads * config.head_dim)))
+
+
+def check_decoder(options: Options, checkpoint: Checkpoint) -> None:
+    config, decoder = checkpoint.config, parse_decoder(options.decoder or checkpoint.default_decoder)
+    block_size = options.block_size or config.block_size
+    if config.mask_id is None:
+        require(
+            not decoder.revises,
+            f"{checkpoint.name} is autoregressive, and {decoder.name} needs a diffusion model: name one, "
+            'such as the embedded one (--model tiny, or LLM("tiny")), or leave decoder unset',
+        )
+        require(block_size == 1, f"{checkpoint.name} is autoregressive, so leave block_size unset")
+    require(
+        not decoder.causal or (config.shift and config.attention == "block_causal" and block_size == 1),
+        f"{decoder.name} is for autoregressive models, and {checkpoint.name} decodes blocks; "
+        "leave decoder unset",
+    )
+
+
+def check_token_ids(ids: Sequence[int], config: ModelConfig, what: str = "token ids") -> None:
+    require(len(ids), "the prompt is empty")
+    integers = all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))
+    require(
+        integers and min(ids) >= 0 and max(ids) < config.vocab_size,
+        f"{what} must be integers from 0 to {config.vocab_size - 1}",
+    )

@@ -160,10 +160,11 @@ class LLM:
         checkpoint = describe_checkpoint(model, **self._traits)
         decoding = {name: getattr(self.config, name) for name in self._traits}
         require(
-            replace(checkpoint.config, **decoding, tied=self.config.tied) == self.config,
-            f"{checkpoint.name} has another architecture than {self.checkpoint.name}; load it as a new LLM",
+            replace(checkpoint.config, **decoding, tied=self.config.tied) == self.config
+            and checkpoint.stored_as == self.checkpoint.stored_as,
+            f"{checkpoint.name} has another architecture or format than {self.checkpoint.name}; load it as a new LLM",
         )
-        return StoredWeights(checkpoint.with_weights().folder)
+        return StoredWeights(checkpoint.with_weights().folder, checkpoint.stored_as.prequantized)
 
     def reset_prefix_cache(self) -> None:
         with self.engine.lock:

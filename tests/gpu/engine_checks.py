@@ -44,7 +44,8 @@ def shard_equals_the_plain_one(rank):
     plain = load_shard(GOLDEN / "llada2_moe", rank, 2, DEVICE)
     fused = fastest_runner(plain)
     assert isinstance(fused, TritonRunner)
-    fused.sum_shards_with(lambda part: 2 * part)
+    for runner in (plain, fused):
+        runner.sum_shards_with(lambda part: 2 * part)
     step = pack_text(range(11), plain.model.config)
     fused.run(step)
     with torch.inference_mode():
@@ -98,9 +99,7 @@ class TeacherForced:
     def __init__(self, plain, graphs):
         self.plain, self.run_plain, self.rows = plain, plain.run, 0
         pool = KVPool(plain.model.config, plain.kv_tokens, DEVICE, plain.pool.dtype)
-        for layer in pool.layers:
-            for part in layer:
-                part.fill_(torch.nan)
+        pool.memory.fill_(torch.nan)
         self.fused = TritonRunner(plain.model, pool, graphs)
 
     @torch.inference_mode()

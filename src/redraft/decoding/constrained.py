@@ -34,7 +34,7 @@ class ConstrainedDecoding:
         canvas, constraint = self.canvas, self.constraint
         self._settle(constraint.opening(self._room()))
         while not constraint.ended and self._room():
-            forced = yield from self._follow_decoder()
+            forced = [] if constraint.complete else (yield from self._follow_decoder())
             if not forced and self.valid_end == canvas.start:
                 self._settle([])
                 yield from self._decode_one_token()

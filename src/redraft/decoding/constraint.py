@@ -19,6 +19,11 @@ class Constraint:
         self.length = 0
         self.ended = False  # by an end token, which counts in `length` but is kept from the matcher
 
+    @property
+    def complete(self) -> bool:
+        """Whether only an end token can follow."""
+        return self._matcher.is_stopped()
+
     def extend(self, tokens: list[int]) -> int:
         """Takes the valid run that `tokens` begin with, up to an end token, and returns its length."""
         if self.ended or not tokens:
@@ -57,7 +62,7 @@ class Constraint:
         """Takes and returns up to `room` tokens that the grammar leaves no choice about."""
         forced: list[int] = []
         while len(forced) < room and not self.ended:
-            more = [min(self._end_ids)] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+            more = [min(self._end_ids)] if self.complete else self._matcher.compute_ff_tokens()
             if not (taken := self.extend(more[: room - len(forced)])):
                 break
             forced += more[:taken]

@@ -64,7 +64,7 @@ def pool_slots_per_position(config: ModelConfig) -> int:
 
     It holds each layer's output as well as its KV, and a GPU can spare only a third of the pool's size.
     """
-    return 3 * (1 + -(-config.hidden_size // (config.kv_heads * config.head_dim)))
+    return 3 * (1 + -(-config.layers * config.hidden_size // config.kv_width))
 
 
 def check_decoder(options: Options, checkpoint: Checkpoint) -> None:

@@ -77,7 +77,7 @@ class StepBuffers:
         self._staged.numpy().fill(0)
         self._host["slots"].fill(-1)
 
-    def load(self, step: PackedStep, tiles: Ints, with_block_starts: bool = True) -> None:
+    def load(self, step: PackedStep, tiles: Ints, with_block_starts: bool) -> None:
         host, spans, fed, scored = self._host, step.spans, len(step.tokens), len(step.rows)
         self.clear()
         host["tokens"][:fed] = step.tokens

@@ -15,7 +15,7 @@ from redraft.engine.request import Request
 from redraft.kernels.sampling import Reduced, Sampling, ban_mask, reduce_logits
 from redraft.models.ops import Ops
 from redraft.models.transformer import Transformer
-from redraft.runner.feature_cache import FeatureCache
+from redraft.runner.feature_cache import FeatureCaches
 from redraft.runner.kv_cache import KVPool
 from redraft.runner.logit_edits import Edits, penalise, restriction, top_logprobs
 from redraft.runner.packing import PackedStep, pack_requests, row_bounds, unpack
@@ -33,9 +33,10 @@ class ModelRunner:
         self.model, self.pool, self.ops = model, pool, self.ops_type()
         self.device, self.kv_tokens = pool.device, pool.tokens
         self.states: WeakKeyDictionary[Request, Tensor] | None = None
-        self._features: WeakKeyDictionary[Request, FeatureCache] = WeakKeyDictionary()
+        self._features = FeatureCaches()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
+        """dLLM-Cache runs one request at a time. All the others share a forward."""
         apart = {
             request: self._with_features(request, span)
             for request, span in batch
@@ -69,7 +70,7 @@ class ModelRunner:
     def replace_model(self, model: Transformer) -> None:
         """By one of the same shape. The pool's contents are then the caller's to forget."""
         self.model = model
-        self._features = type(self._features)()
+        self._features = FeatureCaches()
 
     def prepare_to_serve(self, most_positions: int) -> None:
         """Does now whatever would otherwise hold up a step when its size is first met."""
@@ -93,21 +94,9 @@ class ModelRunner:
 
     @torch.inference_mode()
     def _with_features(self, request: Request, span: Span) -> Prediction:
-        canvas, step = request.canvas, pack_requests([(request, span)])
-        if request not in self._features:
-            self._features[request] = FeatureCache(
-                self.model, canvas.length, canvas.prompt_length, self.pool.dtype
-            )
-        # The paper's settings for Dream, and for LLaDA.
-        intervals = request.options.refresh_every or ((100, 8) if self.model.config.shift else (50, 7))
-        due = (request.steps % interval == 0 for interval in intervals)
-        hidden = self._features[request].hidden(self._to_device(step.tokens), self._beliefs(step), *due)
-        return next(
-            unpack(
-                self.reduce(hidden[self._to_device(step.rows)], step.sampling, step.with_entropy, step.edits),
-                [span],
-            )
-        )
+        step = pack_requests([(request, span)])
+        hidden = self._features.hidden(self.model, self.pool.dtype, request, step)
+        return next(unpack(self.reduce(hidden, step.sampling, step.with_entropy, step.edits), [span]))
 
     @torch.inference_mode()
     def run(self, step: PackedStep) -> tuple[Floats, Tensor]:
@@ -116,8 +105,9 @@ class ModelRunner:
         return self.reduce(hidden, step.sampling, step.with_entropy, step.edits), hidden
 
     def hidden(self, step: PackedStep, pool: KVPool | None = None) -> Tensor:
-        """The final hidden states of the scored rows."""
+        """[scored rows, hidden]: the final states."""
         fed = len(step.tokens)
+        # One copy to the device: [fed] tokens, [fed] positions and [scored] rows.
         integers = self._to_device(np.concatenate([step.tokens, step.positions, step.rows]))
         tokens, positions, rows = integers.tensor_split([fed, 2 * fed])
         kv = (pool or self.pool).for_step(step.spans, step.pages)

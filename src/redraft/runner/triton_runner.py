@@ -29,7 +29,7 @@ class TritonRunner(ModelRunner):
         super().__init__(model, pool)
         self.dtype = pool.dtype
         self.graph_memory = torch.cuda.graph_pool_handle() if graphs and self.device.type == "cuda" else None
-        self._tile_size = attention.tile_positions(model.config.heads, model.config.kv_heads)
+        self._tile_size = attention.tile_positions_for(model.config.layer_specs)
         self.page_table = torch.empty(2**20, dtype=torch.int32, device=self.device)
         self._pages_sent: Ints = np.zeros(0, np.int64)
         self._serving = 0  # the most positions in a step, once graphs have been captured for all
@@ -82,7 +82,7 @@ class TritonRunner(ModelRunner):
         if self._serving and bucket not in self._buckets:
             bucket = smallest_holding(bucket, self._buckets) or bucket
         buffers = self._buffers(bucket)
-        buffers.load(step, tiles)
+        buffers.load(step, tiles, self.model.config.has_windows)
         return buffers
 
     def _buffers(self, bucket: Bucket) -> StepBuffers:

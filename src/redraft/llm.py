@@ -162,7 +162,7 @@ class LLM:
         require(
             replace(checkpoint.config, **decoding, tied=self.config.tied) == self.config
             and checkpoint.stored_as == self.checkpoint.stored_as,
-            f"{checkpoint.name} has another architecture or format than {self.checkpoint.name}; load it as a new LLM",
+            f"{checkpoint.name} has another architecture or weight format; load it as a new LLM",
         )
         return StoredWeights(checkpoint.with_weights().folder, checkpoint.stored_as.prequantized)
 

@@ -169,6 +169,9 @@ def every_tiling(mode):
     dtype, bits = DTYPES[1], {None: 16, "int4": 4}.get(mode, 8)
     cards = [is_like_hopper(DEVICE)] if DEVICE.type == "cuda" else [False, True]
 
+    def forced(chosen, rows, width, bits, may_split, hopper):
+        return chosen if may_split else chosen._replace(splits=1)
+
     def distinct(choose, *arguments):
         """Warps and stages mean nothing to the interpreter."""
         tilings = {choose(*each) for each in product(*arguments, cards)}
@@ -177,7 +180,7 @@ def every_tiling(mode):
     for each in distinct(
         tiling.linear_tiling, (8, 64, 128, 129, 2048), (512, 4096, 32_768), [bits], (False, True)
     ):
-        with patch.object(matmul, "linear_tiling", return_value=each):
+        with patch.object(matmul, "linear_tiling", partial(forced, each)):
             inner = 2 * each.block_k * each.splits
             linear(dtype, mode, 130 if each.block_m > 32 else each.block_m + 2, inner, each.block_n + 6)
     for each in distinct(tiling.grouped_tiling, (1, 200), [bits], (False, True)):

@@ -18,6 +18,7 @@ from redraft.checkpoint.model_loader import load_model
 from redraft.checkpoint.shapes import LLADA_8B
 from redraft.checkpoint.shard import Shard
 from redraft.checkpoint.weights import StoredWeights
+from redraft.cli.progress import progress_bar
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.spans import Span, with_tree
@@ -27,6 +28,9 @@ from redraft.runner.kv_cache import KVPool
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import pack, pack_text
 from redraft.training.batch import Noised, collate
+from redraft.training.drafter.batch import Batch, windows_of
+from redraft.training.drafter.recipe import DrafterRecipe
+from redraft.training.drafter.trainer import DrafterTrainer
 from support import random_llama
 
 CPU = torch.device("cpu")
@@ -194,6 +198,25 @@ def test_training_attends_as_decoding_does(name, block, together, models):
     example = Noised(text, text, weights > 0, weights, start, BlockGrid(block, 0), BlockGrid(together, 0))
     trained = model.head(collate([example], model.config, CPU).hidden(model))[: len(text) - start]
     assert_close(trained, runner.logits(pack_text(text.tolist(), model.config))[start - 1 : -1])
+
+
+def test_a_drafter_of_gemmas_layers_drafts_as_it_was_trained_to(models, drafter_settings, tmp_path):
+    folder, output = models["gemma3_text"][0], tmp_path / "drafter"
+    own = {"model": str(folder), "output": str(output), "corpus": None, "steps": 2, "answer_tokens": 12}
+    trainer = DrafterTrainer(DrafterRecipe(**drafter_settings | own | {"layers": (0, 1)}), None, progress_bar)
+    list(trainer.run())
+    index = next(
+        index for index in range(1, 8) if len(trainer.corpus.replies()[index]) > 1
+    )  # a greedy answer
+    [window] = windows_of(trainer.corpus, [index])
+    batch = Batch(trainer.drafter, trainer.parts, trainer.corpus, [window])
+    expected = batch.run(batch.copies)[1].hidden[0]
+
+    llm, drafted = LLM(folder, drafter=output, fused=False), []
+    llm.engine.drafter.drafter.register_forward_hook(lambda _, __, out: drafted.append(out.hidden[0]))
+    prompt = trainer.corpus[index].tokens[: window.roots[0]].tolist()
+    llm.generate([prompt], max_tokens=12, decoder="speculative:adaptive=false")
+    assert (drafted[0] - expected).norm() < 0.03 * expected.norm()  # the stored drafter is in int8
 
 
 def test_a_blocks_rows_share_the_start_of_their_window():

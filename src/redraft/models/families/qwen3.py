@@ -1,11 +1,10 @@
 """Qwen3: a Llama with norms on queries and keys."""
 
-from redraft.models.families.family import CAUSAL, Family, off
+from dataclasses import replace
 
-FAMILY = Family(
-    model_types=("qwen3",),
-    traits=CAUSAL | {"qk_norm": True},
-    switches=off("mlp_bias use_sliding_window rope_interleaved"),
-    autoregressive=True,
-    end_of_turn="<|im_end|>",
+from redraft.models.families import llama
+from redraft.models.families.family import CAUSAL
+
+FAMILY = replace(
+    llama.FAMILY, model_types=("qwen3",), traits=CAUSAL | {"qk_norm": True}, end_of_turn="<|im_end|>"
 )

@@ -12,6 +12,7 @@ from redraft.checkpoint.checkpoint import ASSETS
 from redraft.checkpoint.reply_grammar import reply_grammar
 from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.checkpoint.tools import parse_tools
+from redraft.engine.grammar import _vocabulary
 from redraft.engine.output import Output
 from redraft.engine.reply import ReplyReader, read_reply
 from redraft.errors import RedraftError
@@ -94,23 +95,10 @@ def read(tokenizer, written, tools=TOOLS, prompt="hi", stops=()):
     return whole
 
 
-def vocabulary_of(tokenizer):
-    class Wrapped:
-        eos_token_id, bos_token_id, special_token_ids = END, None, list(tokenizer.special)
-        tokens = tuple(
-            b"\xff" + tokenizer.special[i].encode() if i in tokenizer.special else tokenizer.token_bytes(i)
-            for i in range(tokenizer.backend.get_vocab_size())
-        )
-
-        def __call__(self, text):
-            return tokenizer.encode_rendered(text + "")
-
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Wrapped()))
-
-
 def matcher_for(tokenizer, *choice, prompt="hi", answer=None):
     grammar = reply_grammar(tokenizer, tokenizer.encode_rendered(prompt), parse_tools(TOOLS, *choice), answer)
-    matcher = llguidance.LLMatcher(vocabulary_of(tokenizer), grammar)
+    vocabulary = _vocabulary(tokenizer, tokenizer.backend.get_vocab_size(), frozenset({END}), None)
+    matcher = llguidance.LLMatcher(vocabulary, grammar)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 
@@ -209,15 +197,21 @@ def test_calls_are_text_without_tools_and_are_found_with_markers_missing_or_in_a
 @pytest.mark.parametrize("refusal", ["", "{{ raise_exception('no') if messages[0].role == 'system' }}"])
 def test_a_template_that_knows_no_tools_is_given_them_as_messages(refusal):
     tokenizer = Tokenizer(TINY.backend, {}, refusal + TINY.template)
-    call = {"id": "1", "function": {"name": "now", "arguments": r'{"a": "\u003c|user|>"}'}}
-    results = [{"role": "tool", "tool_call_id": "1", "content": text} for text in ("noon", "dusk")]
-    messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [call]}, *results]
-    ids = tokenizer.encode_chat(messages, {"tools": TOOLS})
+    calls = [
+        {"id": "1", "function": {"name": "now", "arguments": r'{"a": "\u003c|user|>"}'}},
+        {"id": "2", "function": {"name": "weather", "arguments": {"role": "x", "content": [1]}}},
+    ]
+    asking = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": calls}]
+    results = [{"role": "tool", "tool_call_id": id, "content": text} for id, text in ("2b", "1a")]
+    ids = tokenizer.encode_chat([*asking, *results], {"tools": TOOLS})
     text = tokenizer.decode(ids)
     assert json.dumps(TOOLS[0]["function"]) in text
-    assert '<tool_call>\n{"name": "now", "arguments": {"a": "<|user|>"}}\n</tool_call>' in text
-    assert text.endswith("noon\n</tool_response>\n<tool_response>\ndusk\n</tool_response>")
-    assert ids.count(tokenizer.id_of("<|user|>")) == (2 if refusal else 3)
+    assert text.endswith(
+        'When?\n\nweather({"role": "x", "content": [1]}) returned: b\n\n'
+        'now({"a": "<|user|>"}) returned: a\n\nUse this to answer.'
+    )
+    assert ids.count(tokenizer.id_of("<|user|>")) == (1 if refusal else 2)
+    assert '<tool_call>\n{"name": "now", "arguments": {"a": "<|user|>"}}\n' in tokenizer.render_chat(asking)
 
 
 def test_a_final_message_is_continued_where_it_ends():

@@ -14,6 +14,7 @@ from redraft import LLM
 from redraft.checkpoint.checkpoint import ASSETS
 from redraft.errors import EngineLost
 from redraft.server.app import Service
+from redraft.server.worker import Worker
 from support import GOLDEN, wait_until
 
 
@@ -28,7 +29,7 @@ def serve():
 
     def start(model=GOLDEN / "llada2_moe", api_key=None, max_queue=64):
         llm = model if isinstance(model, LLM) else LLM(model, block_size=None if model == "tiny" else 8)
-        service = Service(llm, "served", api_key, max_queue)
+        service = Service(Worker(llm, max_queue), ["served"], api_key)
         server = service.http_server(log_level="critical")
         listener = stack.enter_context(socket.socket(proto=socket.IPPROTO_TCP))
         listener.bind(("127.0.0.1", 0))

@@ -5,7 +5,9 @@ import openai
 import pytest
 
 from pages import dictate, user
+from redraft.engine.options import Options
 from redraft.server import protocol
+from redraft.server.apis import completions
 from support import DECODERS, GOLDEN, golden_llm
 
 QUESTION = "Mia has 14 apples. She buys 9 more. Then she gives 5 to Tom. How many apples does she have now?"
@@ -15,10 +17,10 @@ ENDLESS = {"ignore_eos": True}
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        (openai.types.chat.completion_create_params.CompletionCreateParamsStreaming, protocol.ChatBody),
-        (openai.types.completion_create_params.CompletionCreateParamsStreaming, protocol.CompletionBody),
-        (openai.types.chat.ChatCompletionAssistantMessageParam, protocol.Message),
-        (openai.types.chat.ChatCompletionContentPartTextParam, protocol.TextPart),
+        (openai.types.chat.completion_create_params.CompletionCreateParamsStreaming, completions.ChatBody),
+        (openai.types.completion_create_params.CompletionCreateParamsStreaming, completions.CompletionBody),
+        (openai.types.chat.ChatCompletionAssistantMessageParam, completions.Message),
+        (openai.types.chat.ChatCompletionContentPartTextParam, completions.TextPart),
         (openai.types.chat.ChatCompletionStreamOptionsParam, protocol.StreamOptions),
     ],
 )
@@ -28,6 +30,52 @@ def test_every_field_of_openais_client_is_honoured_ignored_or_refused_by_name(th
         *protocol.UNSUPPORTED,
         *protocol.WITHOUT_EFFECT,
     }
+
+
+def test_every_option_is_a_field():
+    fields = {*completions.ChatBody.model_fields, *completions.CompletionBody.model_fields}
+    assert Options.__dataclass_fields__.keys() - fields == {"trace"}  # which `diffusing` turns on
+
+
+def test_sampling_options_give_what_they_give_in_python(serve):
+    server = serve()
+    options = {
+        "temperature": 1, "seed": 3, "n": 2, "max_tokens": 12, "top_k": -1, "min_p": 0.05, "top_logprobs": 3,
+        "repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": {"70": 4},
+        "stop_token_ids": [71], "continue_final_message": True,
+    }  # fmt: skip
+    messages = [*user("hi"), {"role": "assistant", "content": "Well"}]
+    reply = server.client.chat.completions.create(model="served", messages=messages, extra_body=options)
+    for choice, expected in zip(reply.choices, server.llm.chat(messages, **options), strict=True):
+        assert choice.message.content == expected.text
+        theirs = [each.logprob for token in choice.logprobs.content for each in token.top_logprobs]
+        assert theirs == pytest.approx(
+            [logprob for top in expected.top_logprobs for _, logprob in top], abs=1e-4
+        )
+        assert len(theirs) == 3 * len(expected.token_ids) > 0
+
+
+def test_a_batch_of_twenty_prompts(serve):
+    server, prompts = serve(), [f"word {number}" for number in range(20)]
+    reply = server.client.completions.create(model="served", prompt=prompts, max_tokens=4, logprobs=2)
+    assert [each.text for each in reply.choices] == [
+        each.text for each in server.llm.generate(prompts, max_tokens=4)
+    ]
+    assert all(len(top) >= 2 for each in reply.choices for top in each.logprobs.top_logprobs)
+
+
+def test_tokenize_counts_what_a_request_counts_and_detokenize_undoes_it(serve):
+    server = serve("tiny")
+    chat = {"messages": user("hi"), "tools": [{"type": "function", "function": {"name": "now"}}]}
+    used = server.http.post("/v1/chat/completions", json=chat | {"max_tokens": 1}).json()["usage"]
+    counted = server.http.post("/tokenize", json=chat).json()
+    assert (counted["count"], counted["max_model_len"]) == (used["prompt_tokens"], 1024)
+    tokens = server.http.post(
+        "/tokenize", json={"prompt": "<|user|>é 🍕", "add_special_tokens": False}
+    ).json()["tokens"]
+    assert server.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "<|user|>é 🍕"}
+    assert server.http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
+    assert server.http.post("/tokenize", json={}).status_code == 400
 
 
 def test_chat(serve):
@@ -177,6 +225,9 @@ def test_models_health_and_metrics(serve):
     assert refusal.value.code == "model_not_found"
     assert server.client.get(f"{server.url}/health", cast_to=object) == {"status": "ok"}
     metrics = server.client.get(f"{server.url}/metrics", cast_to=str)
+    assert server.client.models.retrieve("served").max_model_len == server.llm.config.context
+    later_tokens = float(metrics.partition("redraft_inter_token_seconds_count ")[2].split()[0])
+    assert "redraft_time_to_first_token_seconds_count 1.0" in metrics and 0 < later_tokens < 7
     for line in ("completion_tokens_total 7.0", 'errors_total{status="404"} 1.0', "kv_tokens_used 0.0"):
         assert f"redraft_{line}" in metrics
 
@@ -184,14 +235,17 @@ def test_models_health_and_metrics(serve):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.0"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "s"}}}, "response_format"),
-        ({"presence_penalty": 1}, "presence_penalty"),
-        ({"top_logprobs": 3}, "top_logprobs"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"echo": True}, "echo"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": -1}, "temperature"),
-        ({"n": 17}, "n:"),
+        ({"n": 129}, "n:"),
         ({"max_tokens": 10**6}, "max_tokens"),
         ({"stop": ["x"] * 17}, "stop must be a string or a list of at most 16"),
         ({"stop": "x" * 257}, "at most 256 characters"),
@@ -199,7 +253,7 @@ def test_models_health_and_metrics(serve):
         ({"decoder": "spd:treshold=1"}, "treshold"),
         ({"diffusing": True}, "diffusing"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "messages.0.role"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "messages.0.content.0.type"),
     ],
 )

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -13,13 +14,17 @@ import openai
 import psutil
 import pydantic
 import pytest
+import torch
 
 from pages import hold_forwards
-from redraft.cli.serve import _warm_up
-from redraft.errors import EngineLost
+from redraft.cli.flags import ModelFlags
+from redraft.cli.serve import serve as serve_command
+from redraft.distributed.data_parallel import replica_devices
+from redraft.errors import EngineLost, RedraftError
 from redraft.server import connection
+from redraft.server.apis.completions import ChatBody, CompletionBody
 from redraft.server.errors import ApiError
-from redraft.server.protocol import ChatBody, CompletionBody
+from redraft.server.worker import Worker
 from support import GOLDEN, golden_llm, wait_until
 
 LONG = {"prompt": "hi", "max_tokens": 500, "decoder": "vanilla", "ignore_eos": True}
@@ -49,7 +54,7 @@ def test_every_error_has_openais_shape(serve):
         (400, http.post("/v1/completions", content=b"[]")),
         (400, http.post("/v1/completions", content=rb'{"prompt": "\ud800"}')),
         (400, http.post("/v1/completions", json={"prompt": []})),
-        (400, http.post("/v1/completions", json={"prompt": ["a"] * 9, "n": 2})),
+        (400, http.post("/v1/completions", json={"prompt": ["a"] * 33, "n": 2})),
         (404, http.get("/v1/embeddings")),
         (405, http.get("/v1/completions")),
         (413, http.post("/v1/completions", content=large)),
@@ -161,7 +166,7 @@ def test_warm_up_runs_the_models_own_decoder(monkeypatch):
     llm, added = golden_llm("sdar"), []
     add = llm.engine.add
     monkeypatch.setattr(llm.engine, "add", lambda request: (added.append(request), add(request)))
-    _warm_up(llm)
+    Worker(llm, 1).warm_up()
     assert [request.decoder for request in added] == [llm.decoder] and added[0].steps > 1
 
 
@@ -246,7 +251,7 @@ def test_sigterm_drains():
 
 
 def test_a_rank_that_dies_fails_the_request_and_ends_the_server():
-    with start("--port", "0", "--tensor-parallel", "2", "--device", "cpu") as process:
+    with start("--port", "0", "--tensor-parallel", "2", "--device", "cpu", "--no-access-log") as process:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
             os.kill(psutil.Process(process.pid).children()[0].pid, signal.SIGKILL)
@@ -256,6 +261,80 @@ def test_a_rank_that_dies_fails_the_request_and_ends_the_server():
             assert re.fullmatch(r"redraft: rank \d died .*\n", process.stderr.read())
         finally:
             process.kill()
+
+
+def test_replicas_share_the_work_and_one_that_dies_ends_the_server():
+    flags = ["--data-parallel=2", "--device=cpu", "--served-model-name=mine", "--decoder=vanilla:steps=2"]
+    with start("--port=0", *flags) as process:
+        try:
+            http = httpx2.Client(base_url=re.search(r"http://\S+", process.stderr.readline())[0], timeout=60)
+            assert http.get("/v1/models").json()["data"][0]["id"] == "mine"
+            short = {"model": str(GOLDEN / "sdar"), "prompt": "a secret", "max_tokens": 8, "ignore_eos": True}
+            answer = http.post("/v1/completions", json=short).json()
+            [expected] = golden_llm("sdar", block_size=4).generate(
+                "a secret", max_tokens=8, ignore_eos=True, decoder="vanilla:steps=2"
+            )
+            assert (answer["choices"][0]["text"], answer["usage"]["forwards"]) == (
+                expected.text,
+                expected.forwards,
+            )
+            assert http.post("/v1/completions", json=short | {"max_tokens": 10**6}).status_code == 400
+
+            # With the first replica frozen in mid-answer, only the second can take another call.
+            children = psutil.Process(process.pid).children()
+            first, second = sorted(
+                (each for each in children if "spawn_main" in str(each.cmdline())), key=lambda each: each.pid
+            )
+            with http.stream("POST", "/v1/completions", json=LONG | {"stream": True, "n": 8}) as held:
+                wait_until(lambda: "redraft_running 8.0" in http.get("/metrics").text)
+                first.suspend()
+                assert http.post("/v1/completions", json=short).json()["choices"] == answer["choices"]
+                first.kill()
+                assert "replica 0 died" in held.read().decode()
+            http.close()
+            assert process.wait(60) == 1 and not second.is_running()
+            log = process.stderr.read()
+            assert re.search(r"POST /v1/completions 200 \S+ prompt_tokens=\d+ completion_tokens=8\n", log)
+            assert "secret" not in log and "Traceback" not in log and log.endswith("start again\n")
+        finally:
+            process.kill()
+
+
+def test_a_decoder_that_does_not_suit_the_model_is_refused_before_it_loads(autoregressive_model, monkeypatch):
+    monkeypatch.delattr(ModelFlags, "load")
+    with pytest.raises(RedraftError, match="spd needs a diffusion model"):
+        serve_command(ModelFlags(model=str(autoregressive_model)), decoder="spd", port=0)
+
+
+def test_each_replica_gets_gpus_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    assert replica_devices(2, "cuda:1", 2) == ["cuda:1", "cuda:3"]
+    with pytest.raises(RedraftError, match="needs 6 GPUs"):
+        replica_devices(3, "cuda", 2)
+
+
+def test_others_are_answered_while_a_schema_compiles(serve, monkeypatch):
+    server, compiling, finish = serve(), threading.Event(), threading.Event()
+    request, short = server.llm.request, {"prompt": "hi", "max_tokens": 2}
+    server.on_exit(finish.set)
+
+    def slow_with_a_schema(prompt, options):
+        if options.json_schema:
+            compiling.set()
+            finish.wait()
+        return request(prompt, options)
+
+    monkeypatch.setattr(server.llm, "request", slow_with_a_schema)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(
+            server.http.post, "/v1/completions", json=short | {"json_schema": {"type": "null"}}
+        )
+        assert compiling.wait(60)
+        others = [server.http.post("/v1/completions", json=short | more) for more in ({}, {"regex": "a"})]
+        finish.set()
+    assert [each.status_code for each in [*others, slow.result()]] == [200] * 3
+    huge = server.http.post("/v1/completions", json=short | {"json_schema": {"enum": ["x" * 300_000]}})
+    assert huge.status_code == 400 and "shorten" in huge.text
 
 
 def test_refusals_at_start_up():

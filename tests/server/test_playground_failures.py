@@ -1,8 +1,20 @@
 """The playground when a run is interrupted, refused or changed under way."""
 
+import json
+
+import jsonschema
 from playwright.sync_api import expect
 
-from pages import choose, decode, ending_mark, hold_forwards, open_playground, scrub, wait_for_the_end
+from pages import (
+    check_width,
+    choose,
+    decode,
+    ending_mark,
+    hold_forwards,
+    open_playground,
+    scrub,
+    wait_for_the_end,
+)
 
 
 def alerts(page):
@@ -108,3 +120,29 @@ def test_the_api_key(page, serve):
     expect(page.locator(".decoder")).to_have_text(["spd", "factor:factor=2"])
     expect(page.locator(".figures")).to_contain_text(["tokens/s"] * 2)
     assert not alerts(page).count() and "secret" not in page.evaluate("JSON.stringify(sessionStorage)")
+
+
+def test_a_json_schema_shapes_both_answers_and_a_bad_one_says_what_to_do(page, serve):
+    page.set_viewport_size({"width": 390, "height": 800})
+    open_playground(page, serve("tiny"))
+    page.get_by_text("JSON schema (optional)").click()
+    box = page.get_by_label("JSON schema", exact=True)
+    box.fill("{oops")
+    decode(page)
+    expect(alerts(page)).to_contain_text("Correct it, or empty its box")
+    expect(box).to_be_focused()
+    box.fill('{"type": "array", "uniqueItems": true}')
+    decode(page)
+    expect(alerts(page).first).to_contain_text("uniqueItems")
+
+    page.get_by_role("button", name="Fill in a schema").click()
+    page.reload()
+    schema = json.loads(box.input_value())
+    decode(page)
+    scrub(page)
+    expect(page.locator(".decoder")).to_contain_text(["JSON schema"] * 2)
+    answers = page.locator(".canvas").all_text_contents()
+    assert len(answers) == 2 and not alerts(page).count()
+    for answer in answers:
+        jsonschema.validate(json.loads(answer), schema)
+    check_width(page, 390)

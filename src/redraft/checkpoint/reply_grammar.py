@@ -6,6 +6,7 @@ from redraft.checkpoint.call_formats import CallFormat
 from redraft.checkpoint.call_formats.lark import ANY_TEXT, Lark, is_plain_object
 from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.checkpoint.tools import Json, Tools
+from redraft.decoding.json_schema import prepared
 
 GAP = r"/\n{0,2}/"
 
@@ -49,7 +50,7 @@ def _after_opener(lark: Lark, style: CallFormat, tools: Tools) -> str:
     options = []
     for name, function in tools.functions.items():
         lark.strict = bool(function.get("strict"))
-        options.append(style.call_rule(lark, name, _closed(function.get("parameters") or {"properties": {}})))
+        options.append(style.call_rule(lark, name, _arguments_schema(function)))
     rest = lark.rule(
         f"{style.body_rule(lark, lark.either(options), tools.parallel)} {lark.literal(style.closer)}"
     )
@@ -58,7 +59,7 @@ def _after_opener(lark: Lark, style: CallFormat, tools: Tools) -> str:
     return f"{rest} ({lark.literal(style.separator + style.opener)} {rest})*"
 
 
-def _closed(parameters: Json) -> Json:
-    """A schema allows any other property unless it says not to, but a function takes only those it lists."""
-    parameters = {"type": "object"} | parameters
-    return {"additionalProperties": False} | parameters if is_plain_object(parameters) else parameters
+def _arguments_schema(function: Json) -> Json:
+    schema = {"type": "object"} | prepared(dict(function.get("parameters") or {"properties": {}}))
+    lists_none = is_plain_object(schema) and not schema["properties"]
+    return schema | {"additionalProperties": False} if lists_none else schema

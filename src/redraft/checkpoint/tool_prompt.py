@@ -14,7 +14,8 @@ To call one, reply in exactly this form:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"parameter": "value"}}}}
 </tool_call>
-Its result comes back in <tool_response> tags. Use the result to answer the user in plain words."""
+Once you are given its result, answer the user in plain words."""
+USE_RESULTS = "\n\nUse this to answer."
 
 
 def describe_tools(messages: list[Message], tools: Sequence[Any], has_system_role: bool) -> list[Message]:
@@ -28,20 +29,49 @@ def describe_tools(messages: list[Message], tools: Sequence[Any], has_system_rol
 
 
 def spell_out_calls(messages: list[Message]) -> list[Message]:
-    """Results in a row become one message from the user, since some templates want roles to alternate."""
+    """A call that has been answered moves, with its result, into the user's turn.
+
+    Left in the assistant's turn, it is what a small model would say again, in place of an answer.
+    """
     spelled: list[Message] = []
-    follows_result = False
-    for message in messages:
+    calls: list[Mapping[str, Any]] = []  # whose results are to come
+    for message, following in zip(messages, [*messages[1:], {"role": None}], strict=True):
         if message["role"] == "tool":
-            earlier = spelled.pop()["content"] + "\n" if follows_result else ""
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            spelled.append({"role": "user", "content": earlier + result})
+            _add_to_users_turn(spelled, f"{_take_call(calls, message)} returned: {message['content']}")
+        elif message.get("tool_calls") and following["role"] == "tool":
+            calls = list(message["tool_calls"])
+            if message["content"]:
+                spelled.append(message)
+        elif spelled and spelled[-1].get("has_results") and message["role"] == "user":
+            _add_to_users_turn(spelled, message["content"])
         else:
-            functions = map(_function, message.get("tool_calls") or ())
-            calls = [JsonCalls().write(each.get("name"), each.get("arguments") or {}) for each in functions]
-            spelled.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
-        follows_result = message["role"] == "tool"
-    return spelled
+            written = [
+                JsonCalls().write(*_name_and_arguments(call)) for call in message.get("tool_calls") or ()
+            ]
+            spelled.append(message | {"content": "\n".join(filter(None, [message["content"], *written]))})
+    return [
+        each | {"content": each["content"] + USE_RESULTS} if each.get("has_results") else each
+        for each in spelled
+    ]
+
+
+def _add_to_users_turn(messages: list[Message], text: str) -> None:
+    """Some templates want the roles to alternate."""
+    earlier = messages.pop()["content"] + "\n\n" if messages and messages[-1]["role"] == "user" else ""
+    messages.append({"role": "user", "content": earlier + text, "has_results": True})
+
+
+def _take_call(calls: list[Mapping[str, Any]], result: Message) -> str:
+    """The call that has the result's id, or else the next in order, written as in Python."""
+    if not calls:
+        return "A function"
+    index = next((at for at, call in enumerate(calls) if call.get("id") == result.get("tool_call_id")), 0)
+    name, arguments = _name_and_arguments(calls.pop(index))
+    return f"{name}({json.dumps(arguments, ensure_ascii=False)})"
+
+
+def _name_and_arguments(call: Mapping[str, Any]) -> tuple[Any, Any]:
+    return _function(call).get("name"), _function(call).get("arguments") or {}
 
 
 def _function(item: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -47,6 +47,10 @@ def parse_tools(
     )
 
 
+def template_arguments(chat_template_kwargs: Mapping[str, Any] | None, tools: Tools | None) -> Json:
+    return {**(chat_template_kwargs or {}), **({"tools": tools.definitions} if tools else {})}
+
+
 def _checked_name(tool: Any, place: str) -> str:
     is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
     require(is_function and isinstance(tool.get("function"), Mapping), f"{place} must be {TOOL_SHAPE}")

@@ -29,6 +29,7 @@ class Output:
         self.text = ""
         self.finish_reason: FinishReason | None = None
         self.hit_stop_string = False
+        self.stop_string: str | None = None  # which one
         self._continues = tokenizer.is_continued(prompt)
         # Bytes are held back until it is known which characters they make.
         self._held: list[int] = []
@@ -77,8 +78,8 @@ class Output:
 
     def _cut_at_stop(self, text: str, searched: int) -> None:
         if (found := self._search.find(text, searched)) is not None:
-            self.text = text[:found]
-            del self.token_ids[bisect_left(self.starts, found) :]
+            self.text, self.stop_string = text[: found[0]], found[1]
+            del self.token_ids[bisect_left(self.starts, found[0]) :]
             self.finish_reason, self.hit_stop_string = "stop", True
 
 
@@ -99,17 +100,17 @@ class StopSearch:
         if token in self._named:
             self._hidden[place] = self._hidden.get(place, "") + self._named[token]
 
-    def find(self, text: str, searched: int) -> int | None:
-        """Where the first stop begins, given that none ends within the first `searched` characters."""
+    def find(self, text: str, searched: int) -> tuple[int, str] | None:
+        """The first stop and where it begins, given that none ends within the first `searched` characters."""
         begin = max(searched - self.longest, 0)
-        found = [at for stop in self.stops if (at := text.find(stop, begin)) >= 0]
+        found = [(at, stop) for stop in self.stops if (at := text.find(stop, begin)) >= 0]
         if self._hidden:
             spelled, places = "", []
             for place in range(begin, len(text) + 1):
                 piece = self._hidden.get(place, "") + text[place : place + 1]
                 spelled += piece
                 places += [place] * len(piece)
-            found += [places[at] for stop in self.stops if (at := spelled.find(stop)) >= 0]
+            found += [(places[at], stop) for stop in self.stops if (at := spelled.find(stop)) >= 0]
         return min(found, default=None)
 
     def earliest_start(self, text: str) -> int:

@@ -17,11 +17,12 @@ def is_loopback(host: str) -> bool:
 
 def check_access(headers: Headers, api_key: str | None) -> None:
     if api_key:
-        scheme, _, offered = headers.get("authorization", "").partition(" ")
-        if not (
-            hmac.compare_digest(offered.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
-        ):
-            raise ApiError(401, "send the server's API key as a Bearer token", code="invalid_api_key")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(each.encode("latin-1"), api_key.encode()) for each in offered):
+            raise ApiError(
+                401, "send the server's API key as a Bearer token or x-api-key", code="invalid_api_key"
+            )
         return
     # Loopback alone does not keep out a web page that the user has open, even under a rebound DNS name.
     host, origin = headers.get("host", ""), headers.get("origin")

@@ -4,38 +4,55 @@ import asyncio
 import socket
 import threading
 import time
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from redraft.errors import RedraftError, require
-from redraft.llm import LLM
+from redraft.errors import RedraftError
 from redraft.server import playground
 from redraft.server.access import check_access
+from redraft.server.access_log import AccessLog
+from redraft.server.apis.completions import ChatBody, ChoicesBody, ChoicesReply, CompletionBody
+from redraft.server.apis.messages import MessagesBody, MessagesReply
+from redraft.server.apis.reply import Reply
+from redraft.server.apis.responses import History, ResponsesBody
+from redraft.server.apis.responses_reply import ResponsesReply
+from redraft.server.apis.tokens import DetokenizeBody, TokenizeBody
+from redraft.server.backend import Backend, Call, Order
 from redraft.server.connection import Connection
 from redraft.server.errors import ApiError
 from redraft.server.metrics import Metrics
-from redraft.server.protocol import MAX_CHOICES, Body, ChatBody, CompletionBody
-from redraft.server.replies import Reply
-from redraft.server.worker import Call, Worker
+from redraft.server.protocol import Body, ForModel
 
+B = TypeVar("B", bound=ForModel)
 MAX_BODY_BYTES = 2**20
 SHORT_BODY_BYTES = 4096
 PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
 class Service:
-    def __init__(self, llm: LLM, model_id: str, api_key: str | None, max_queue: int) -> None:
-        self.llm, self.model_id, self.api_key = llm, model_id, api_key
-        self.worker, self.metrics = Worker(llm, max_queue), Metrics(llm.engine.scheduler)
-        self.card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "redraft"}
+    def __init__(self, worker: Backend, names: Sequence[str], api_key: str | None) -> None:
+        """The model answers to all of `names` and to its own, but is listed under the first."""
+        self.worker, self.served, self.api_key = worker, worker.model, api_key
+        self.model_id = names[0]
+        self._names = {name.rstrip("/") for name in [*names, self.served.name]}
+        self.metrics, self.history = Metrics(), History()
+        self.card = {
+            "id": self.model_id,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "redraft",
+            "root": self.model_id,
+            "max_model_len": self.served.context,
+            "context_length": self.served.context,
+        }
         self._watchers: set[asyncio.Task[None]] = set()
 
     def app(self) -> FastAPI:
@@ -43,6 +60,11 @@ class Service:
         guarded = APIRouter(dependencies=[Depends(self.authorise)])
         guarded.post("/v1/chat/completions")(self.chat_completions)
         guarded.post("/v1/completions")(self.completions)
+        guarded.post("/v1/responses")(self.responses)
+        guarded.post("/v1/messages")(self.messages)
+        guarded.post("/v1/messages/count_tokens")(self.count_tokens)
+        guarded.post("/tokenize")(self.tokenize)
+        guarded.post("/detokenize")(self.detokenize)
         guarded.get("/v1/models")(self.models)
         guarded.get("/v1/models/{name:path}")(self.model)
         guarded.get("/metrics")(self.scrape)
@@ -53,6 +75,7 @@ class Service:
         app.mount("/static", StaticFiles(directory=playground.STATIC))
         for kind in (ApiError, RedraftError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self.refuse)
+        app.add_middleware(AccessLog)
         return app
 
     def http_server(self, log_level: str = "warning") -> uvicorn.Server:
@@ -82,13 +105,39 @@ class Service:
             error = ApiError(400, str(error))
         refusal = error if isinstance(error, ApiError) else ApiError.from_failure(error)
         self.metrics.errors.labels(refusal.status).inc()
-        return refusal.response()
+        return refusal.response(for_anthropic=request.url.path.startswith("/v1/messages"))
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._complete(request, ChatBody)
+        return await self._choices(request, await self._parse(request, ChatBody))
 
     async def completions(self, request: Request) -> Response:
-        return await self._complete(request, CompletionBody)
+        return await self._choices(request, await self._parse(request, CompletionBody))
+
+    async def responses(self, request: Request) -> Response:
+        body = await self._parse(request, ResponsesBody)
+        body.follow(self.history)
+        request.state.is_long |= bool(body.previous_response_id)
+        call = await self._submit(request, body)
+        return await _respond(ResponsesReply(call, body, self.model_id, self.served.tokenizer, self.history))
+
+    async def messages(self, request: Request) -> Response:
+        # This API makes clients give a max_tokens, whether or not they know the context.
+        call = await self._submit(request, await self._parse(request, MessagesBody), fits_context=True)
+        return await _respond(MessagesReply(call, self.model_id))
+
+    async def count_tokens(self, request: Request) -> Response:
+        body = await self._parse(request, MessagesBody)
+        return JSONResponse(await asyncio.to_thread(body.count_tokens, self.served.tokenizer))
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await self._parse(request, TokenizeBody)
+        return JSONResponse(await asyncio.to_thread(body.answer, self.served.tokenizer, self.served.context))
+
+    async def detokenize(self, request: Request) -> Response:
+        body = await self._parse(request, DetokenizeBody)
+        return JSONResponse(
+            await asyncio.to_thread(body.answer, self.served.tokenizer, self.served.vocab_size)
+        )
 
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [self.card]}
@@ -103,56 +152,58 @@ class Service:
         )
 
     async def scrape(self) -> Response:
-        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(self.metrics.scrape(await self.worker.load()), media_type=CONTENT_TYPE_LATEST)
 
     async def page(self) -> Response:
         return FileResponse(playground.STATIC / "index.html", headers=PAGE_POLICY)
 
     async def offers(self) -> dict[str, Any]:
-        return {"model": self.model_id} | playground.offers(self.llm.checkpoint, self.llm.decoder)
+        return {"model": self.model_id} | self.served.offers
 
-    async def _complete(self, request: Request, kind: type[Body]) -> Response:
-        arrival = time.perf_counter()
-        self.worker.check_room(1)
+    async def _choices(self, request: Request, body: ChoicesBody) -> Response:
+        call = await self._submit(request, body)
+        return await _respond(ChoicesReply(call, body, self.model_id, self.served.tokenizer))
+
+    async def _parse(self, request: Request, kind: type[B]) -> B:
+        request.state.arrival = time.monotonic()
         content = await _read_body(request)
-        prepare = partial(self._prepare, kind, content)
-        # A megabyte takes a while to tokenise, but for a short body changing threads costs more.
-        body, call = await asyncio.to_thread(prepare) if len(content) > SHORT_BODY_BYTES else prepare()
-        self.worker.submit(call)
+        # A megabyte takes a while to read and tokenise, but for a short body changing threads costs more.
+        request.state.is_long = len(content) > SHORT_BODY_BYTES
+        body = await asyncio.to_thread(kind.parse, content) if request.state.is_long else kind.parse(content)
+        self._check_model(body.model)
+        return body
+
+    async def _submit(self, request: Request, body: Body, fits_context: bool = False) -> Call:
+        def order() -> Order:
+            return Order(body.prompts(), body.options(), body.stream, request.state.is_long, fits_context)
+
+        self.worker.check_room(1)
+        call = await self.worker.submit(await asyncio.to_thread(order) if request.state.is_long else order())
+        request.state.call = call
         self.metrics.calls.inc()
-        reply = Reply(body, self.model_id, self.llm.tokenizer)
-        watcher = asyncio.create_task(self._release_at_the_end(request, call, reply, arrival))
+        watcher = asyncio.create_task(self._release_at_the_end(request, call))
         self._watchers.add(watcher)  # the loop itself holds tasks only weakly
         watcher.add_done_callback(self._watchers.discard)
-        if body.stream:
-            headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(
-                reply.events(call.updates()), headers=headers, media_type="text/event-stream"
-            )
-        return JSONResponse(await reply.whole(call.updates()))
+        return call
 
-    def _prepare(self, kind: type[Body], content: bytearray) -> tuple[Body, Call]:
-        body = kind.parse(content)
-        self._check_model(body.model)
-        limit = min(MAX_CHOICES, self.worker.max_queue)
-        require(body.n * len(body.prompts()) <= limit, f"prompts times n must be at most {limit}")
-        choices = [body.options(choice) for choice in range(body.n)]
-        prompts = [self.llm.encode(prompt, choices[0]) for prompt in body.prompts()]
-        return body, Call(
-            [self.llm.request(ids, options) for ids in prompts for options in choices], body.stream
-        )
-
-    async def _release_at_the_end(self, request: Request, call: Call, reply: Reply, arrival: float) -> None:
+    async def _release_at_the_end(self, request: Request, call: Call) -> None:
         """ASGI signals a finished response and a client that has gone in the same way."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self.worker.release(call)
-        if reply.results:
-            self.metrics.record(reply.results.values(), time.perf_counter() - arrival)
+        self.metrics.record(call, request.state.arrival)
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self.model_id, self.llm.checkpoint.name):
+        if name is not None and name.rstrip("/") not in self._names:
             raise ApiError(404, f"this server runs {self.model_id}, not {name!r}", "model", "model_not_found")
+
+
+async def _respond(reply: Reply) -> Response:
+    if not reply.call.order.streams:
+        return JSONResponse(await reply.whole())
+    return StreamingResponse(
+        reply.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+    )
 
 
 async def _read_body(request: Request) -> bytearray:

@@ -1,45 +1,48 @@
 """What clients may send. A field that would change the answer is either honoured or refused by name."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
 from redraft.engine.options import Options, parse_options
+from redraft.errors import require
 from redraft.llm import Prompt
 from redraft.server.errors import ApiError
 
-MAX_CHOICES = 16
+MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-# OpenAI fields that Redraft lacks, with the values under which they ask for nothing.
+# Other servers' fields that Redraft lacks, with the values under which they ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "tool_calls": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "top_logprobs": (0,),
     "best_of": (1,),
     "echo": (False,),
     "store": (False,),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "audio": (),
     "moderation": (),
     "web_search_options": (),
     "refusal": (),
+    "min_tokens": (0,),
+    "skip_special_tokens": (True,),
+    "include_stop_str_in_output": (False,),
+    "background": (False,),
+    "truncation": ("disabled",),
+    "conversation": (),
+    "max_tool_calls": (),
+    "container": (),
 }
+# Labels, hints, and what clients add to a reply before they send it back.
 WITHOUT_EFFECT = {
-    "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls",
-    "name", "annotations", "include_obfuscation", "prediction", "prompt_cache_options",
-    "prompt_cache_retention", "prompt_cache_breakpoint",
+    "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "name", "annotations",
+    "include_obfuscation", "prediction", "prompt_cache_options", "prompt_cache_retention",
+    "prompt_cache_breakpoint", "cache_control", "index", "parsed", "parsed_arguments",
+    "provider_specific_fields", "thinking_blocks",
 }  # fmt: skip
 
+Json = dict[str, Any]
 T = TypeVar("T")
 # Checking stops at the first bad item. An error for each item of a long list takes seconds, and a gigabyte.
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -65,73 +68,20 @@ class Strict(BaseModel):
     def drop_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        fields = {
-            key: value for key, value in given.items() if value is not None and key not in WITHOUT_EFFECT
-        }
-        for key in fields.keys() & UNSUPPORTED.keys():
-            if fields.pop(key) not in UNSUPPORTED[key]:
+        known = cls.model_fields
+        fields = {key: value for key, value in given.items() if value is not None}
+        others = [key for key in fields if key not in known]
+        for key in others:
+            if key in UNSUPPORTED and fields[key] not in UNSUPPORTED[key]:
                 raise ApiError(400, f"{key} is not supported; leave it out", key, "unsupported_parameter")
         # As with lists, the first unknown field is enough to report.
-        known = cls.model_fields
-        for key in [key for key in fields if key not in known][1:]:
-            del fields[key]
-        return fields
-
-
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[TextPart]
-
-    def plain(self) -> dict[str, str]:
-        text = (
-            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        )
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
-
-
-class StreamOptions(Strict):
-    include_usage: bool = False
-
-
-Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[
-    Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)],
-    takes("stop", f"a string or a list of at most {MAX_STOPS}, each of at most {MAX_STOP_LENGTH} characters"),
-]
-Prompts = Annotated[
-    str | Items[str] | Items[int] | Items[Items[int]],
-    takes("prompt", "text, a list of integer token ids, or a list of either"),
-]
-
-
-class Body(Strict):
-    model: str | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    stop: Stops | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    # Redraft's own:
-    decoder: str | None = None
-    diffusing: bool = False
-    top_k: int | None = None
-    cache: str | None = None
-    block_size: int | None = None
-    ignore_eos: bool = False
-    prefix_cache: bool = True
+        unknown = next((key for key in others if key not in UNSUPPORTED and key not in WITHOUT_EFFECT), None)
+        return {key: value for key, value in fields.items() if key in known or key == unknown}
 
     @classmethod
     def parse(cls, content: bytes | bytearray) -> Self:
         try:
-            body = cls.model_validate_json(content)
+            return cls.model_validate_json(content)
         except ValidationError as error:
             # Of a union's branches, the one that got furthest says most.
             problem = max(
@@ -140,51 +90,97 @@ class Body(Strict):
             path = [str(part) for part in problem["loc"] if str(part) != "str" and "[" not in str(part)]
             cause = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
             raise ApiError(400, f"{'.'.join(path) or 'body'}: {cause}", path[0] if path else None) from None
-        if body.diffusing and not body.stream:
-            raise ApiError(400, "diffusing needs stream: true", "diffusing")
-        return body
+
+
+class Lenient(BaseModel):
+    """For a part of an earlier reply. Clients send those back with ids and labels, which change nothing."""
+
+    model_config = ConfigDict(strict=True)
+
+
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[
+    Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)],
+    takes("stop", f"a string or a list of at most {MAX_STOPS}, each of at most {MAX_STOP_LENGTH} characters"),
+]
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ForModel(Strict):
+    model: str | None = None
+
+
+class Body(ForModel):
+    """What every API takes. A field with the name of one of `Options` is that option."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    stop: Stops | None = None
+    stop_token_ids: Items[int] | None = None
+    ignore_eos: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # Open WebUI's name for it
+    logit_bias: Json | None = None
+    json_schema: Json | None = None
+    regex: str | None = None
+    choices: Items[str] | None = None
+    grammar: str | None = None
+    decoder: str | None = None
+    cache: str | None = None
+    refresh_every: Items[int] | None = None
+    block_size: int | None = None
+    prefix_cache: bool = True
 
     def prompts(self) -> Sequence[Prompt]:
         raise NotImplementedError
 
-    @property
-    def wants_logprobs(self) -> bool:
-        raise NotImplementedError
+    def translated(self) -> Json:
+        """The options that this API has its own fields for. None leaves an option as it is."""
+        return {"repetition_penalty": self.repeat_penalty}
 
-    def options(self, choice: int) -> Options:
-        """Each of the n choices has its own seed, or they would all be the same."""
+    def options(self) -> Options:
         given = {key: value for key, value in self if key in Options.__dataclass_fields__}
-        seed = None if self.seed is None else self.seed + choice
-        return parse_options(given | {"seed": seed, "trace": self.diffusing})
+        translated = {key: value for key, value in self.translated().items() if value is not None}
+        require(
+            not (self.json_schema and "json_schema" in translated),
+            "give a response format or json_schema, not both",
+        )
+        return parse_options(given | translated)
 
 
-class ChatBody(Body):
-    messages: Items[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
+class ConversationBody(Body):
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
 
-    @model_validator(mode="after")
-    def prefer_the_newer_limit(self) -> Self:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
-        return self
-
-    def prompts(self) -> Sequence[Prompt]:
-        return [[message.plain() for message in self.messages]]
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs
+    def thinking_if(self, wanted: bool | None) -> Json:
+        """The option that turns reasoning on or off, where the template has that switch."""
+        switch = {} if wanted is None else {"enable_thinking": wanted}
+        return {"chat_template_kwargs": switch | (self.chat_template_kwargs or {}) or None}
 
 
-class CompletionBody(Body):
-    prompt: Prompts
-    suffix: str | None = None
-    logprobs: int | None = Field(None, ge=0, le=1)
-
-    def prompts(self) -> Sequence[Prompt]:
-        prompt: Any = self.prompt
-        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs is not None
+def schema_of(answer_format: Json | None, field: str) -> Json | None:
+    """OpenAI's chat API nests the schema one level deeper than the other APIs."""
+    match answer_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "type": "json_schema",
+            "schema": dict(schema),
+        }:
+            return schema
+    raise ApiError(400, f"{field} must be of type text, json_object, or json_schema with a schema", field)

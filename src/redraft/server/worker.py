@@ -3,112 +3,98 @@
 import asyncio
 import logging
 import queue
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from operator import methodcaller
 
-from redraft.engine.draft import draft_of
-from redraft.engine.request import Request, Result
-from redraft.errors import EngineLost
+from redraft.engine.options import Options
+from redraft.engine.request import Request
+from redraft.errors import EngineLost, RedraftError
 from redraft.llm import LLM
+from redraft.server import playground
+from redraft.server.backend import Backend, Call, Load, ServedModel, Update
 from redraft.server.errors import ApiError
-from redraft.server.playground import Framer
+from redraft.server.listener import Listener
 
 log = logging.getLogger(__name__)
 
-
-class Token(NamedTuple):
-    id: int
-    logprob: float
-    offset: int  # in the answer's text
+COMPILING_THREADS = 16
 
 
-class Update(NamedTuple):
-    """News of one choice: what has become final since the last, or when diffusing, its whole draft."""
-
-    choice: int
-    text: str
-    tokens: list[Token]
-    frame: dict[str, Any] | None
-    result: Result | None  # in the last update only
-
-
-class Call:
-    """One HTTP request's choices, as the event loop sees them."""
-
-    def __init__(self, requests: list[Request], streams: bool) -> None:
-        self.requests, self.streams = requests, streams
-        self.places = len(requests)  # that it still holds in the queue
-        self.inbox: asyncio.Queue[Update | ApiError] = asyncio.Queue()
-
-    async def updates(self) -> AsyncIterator[Update]:
-        unfinished = len(self.requests)
-        while unfinished:
-            update = await self.inbox.get()
-            if isinstance(update, ApiError):
-                raise update
-            unfinished -= update.result is not None
-            yield update
-
-
-@dataclass
-class Listener:
-    call: Call
-    choice: int
-    sent_text: int = 0
-    sent_tokens: int = 0
-    framer: Framer = field(default_factory=Framer)
-
-
-class Worker:
-    """`submit` and `release` belong to the event loop. They only queue work, so they never wait."""
+class Worker(Backend):
+    """The event loop only queues work for the engine's thread, so it never waits for it."""
 
     def __init__(self, llm: LLM, max_queue: int) -> None:
-        self.llm, self.max_queue = llm, max_queue
-        self.accepted = 0
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        super().__init__(max_queue)
+        self.llm, config = llm, llm.config
+        offers = playground.offers(llm.checkpoint, llm.decoder)
+        self.model = ServedModel(
+            llm.checkpoint.name, config.context, config.vocab_size, llm.tokenizer, offers
+        )
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
-        self.alive = True
-        self.lost: EngineLost | None = None
+        # Grammars have threads of their own, so that they cannot take all those that tokenise.
+        self._compilers = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
 
-    def stop(self) -> None:
-        self._orders.put(None)
-
-    def check_room(self, count: int) -> None:
-        if self.lost:
-            raise ApiError(503, str(self.lost))
-        if self.accepted + count > self.max_queue:
-            raise ApiError(
-                429, f"the server holds its limit of {self.max_queue} sequences; retry", code="queue_full"
-            )
-
-    def submit(self, call: Call) -> None:
-        self.check_room(len(call.requests))
-        self._loop = asyncio.get_running_loop()
-        self.accepted += len(call.requests)
-        self._orders.put(partial(self._add, call))
-
-    def release(self, call: Call) -> None:
-        """Once for each submitted call, finished or not."""
-        self._free_places(call, call.places)
-        call.inbox.put_nowait(ApiError(499, "the client has gone"))
-        self._orders.put(partial(self._drop, call))
+    def warm_up(self) -> None:
+        """Does once what a first client would wait for: compiling the kernels and the chat template."""
+        llm = self.llm
+        llm.engine.runner.apply(methodcaller("prepare_to_serve", llm.engine.scheduler.step_tokens))
+        llm.generate([[0] * 4], max_tokens=8, ignore_eos=True, decoder=llm.decoder)
+        with suppress(RedraftError):  # the model may have no template, or one that wants other messages
+            llm.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
+        with suppress(RedraftError):  # or no end token
+            llm.encode([0], Options(choices=("yes",), max_tokens=1))  # indexes the vocabulary for grammars
 
     def run(self, give_up: Callable[[], None]) -> None:
-        """Until `stop`. Call it on the thread that loaded the model: OpenMP gives each thread a team of its
-        own, and with two teams every CPU op waits for a wake-up, which halves a small model's speed."""
+        """Call it on the thread that loaded the model: OpenMP gives each thread a team of its own, and
+        with two teams every CPU op waits for a wake-up, which halves a small model's speed."""
         try:
             self._serve(give_up)
         finally:
             self.alive = False
+            self._compilers.shutdown(wait=False, cancel_futures=True)
+
+    def stop(self) -> None:
+        self._tasks.put(None)
+
+    async def load(self) -> Load:
+        scheduler = self.llm.engine.scheduler
+        used = scheduler.kv_tokens - scheduler.free_tokens
+        return Load(len(scheduler.running), len(scheduler.waiting), used, scheduler.kv_tokens)
+
+    async def _begin(self, call: Call) -> None:
+        self._loop, options = asyncio.get_running_loop(), call.order.options
+        if options.constraint_name or options.tools:
+            listeners = await self._loop.run_in_executor(self._compilers, self._prepare, call)
+        elif call.order.is_long or call.size > 1:
+            listeners = await asyncio.to_thread(self._prepare, call)
+        else:  # changing threads would cost more than the work
+            listeners = self._prepare(call)
+        call.prompt_tokens = sum(each.request.canvas.prompt_length for each in listeners[:: options.n])
+        self._tasks.put(partial(self._add, listeners))
+
+    def _end(self, call: Call) -> None:
+        self._tasks.put(partial(self._drop, call))
+
+    def _prepare(self, call: Call) -> list[Listener]:
+        order, options, requests = call.order, call.order.options, []
+        for prompt in order.prompts:
+            ids = self.llm.encode(prompt, replace(options, max_tokens=1) if order.fits_context else options)
+            if order.fits_context and options.max_tokens:
+                options = replace(options, max_tokens=min(options.max_tokens, self.model.context - len(ids)))
+            requests += [self.llm.request(ids, options.sample(index)) for index in range(options.n)]
+        return [Listener(call, choice, request) for choice, request in enumerate(requests)]
 
     def _serve(self, give_up: Callable[[], None]) -> None:
         while True:
-            while not self._listeners or not self._orders.empty():
-                if (order := self._orders.get()) is None:
+            while not self._listeners or not self._tasks.empty():
+                if (task := self._tasks.get()) is None:
                     return
-                order()
+                task()
             try:
                 news = [item for request in self.llm.engine.step() if (item := self._news_of(request))]
             except Exception as error:  # not any one request's doing, but none may be left hanging
@@ -118,24 +104,14 @@ class Worker:
             if self.lost:
                 give_up()
 
-    def _deliver(self, news: list[tuple[Call, Update | ApiError]]) -> None:
-        """On the event loop. A sequence that has ended leaves the queue, however slowly its client reads."""
-        for call, update in news:
-            call.inbox.put_nowait(update)
-            if call.places and (isinstance(update, ApiError) or update.result):
-                self._free_places(call, 1)
-
-    def _free_places(self, call: Call, count: int) -> None:
-        call.places -= count
-        self.accepted -= count
-
-    def _add(self, call: Call) -> None:
-        for choice, request in enumerate(call.requests):
-            self.llm.engine.add(request)
-            self._listeners[request] = Listener(call, choice)
+    def _add(self, listeners: list[Listener]) -> None:
+        for listener in listeners:
+            self.llm.engine.add(listener.request)
+            self._listeners[listener.request] = listener
 
     def _drop(self, call: Call) -> None:
-        self.llm.engine.cancel(request for request in call.requests if self._listeners.pop(request, None))
+        unfinished = [request for request, listener in self._listeners.items() if listener.call is call]
+        self.llm.engine.cancel(self._listeners.pop(request).request for request in unfinished)
 
     def _failure(self, request: Request, error: BaseException) -> tuple[Call, ApiError]:
         if isinstance(error, EngineLost):
@@ -148,23 +124,8 @@ class Worker:
     def _news_of(self, request: Request) -> tuple[Call, Update | ApiError] | None:
         if request.error:
             return self._failure(request, request.error)
-        listener, output = self._listeners[request], request.output
-        if not request.done and not listener.call.streams:
-            return None
-        text, frame = output.settled[listener.sent_text :], None
-        if not (text or request.trace or request.done):
-            return None
-        new = slice(listener.sent_tokens, output.settled_tokens)
-        listener.sent_text, listener.sent_tokens = listener.sent_text + len(text), new.stop
-        tokens = list(
-            map(Token, output.token_ids[new], request.logprobs(new.start, new.stop), output.starts[new])
-        )
-        if request.trace:
-            draft = draft_of(request, self.llm.tokenizer)
-            text, frame = str(draft), listener.framer.frame(draft)
-            request.trace.clear()  # each step is sent once, and not kept
+        listener = self._listeners[request]
+        update = listener.update()
         if request.done:
             del self._listeners[request]
-        return listener.call, Update(
-            listener.choice, text, tokens, frame, request.result() if request.done else None
-        )
+        return (listener.call, update) if update else None

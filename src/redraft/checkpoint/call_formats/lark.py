@@ -6,22 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from redraft.checkpoint.tools import Json
+from redraft.decoding.json_schema import JSON_OPTIONS
 
 ANY_TEXT = "/(?s:.*)/"
-# As chat templates write JSON. With no free whitespace, none can run on.
-JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 DEFINITIONS = ("$defs", "definitions")
 # Keywords that allow or forbid no value.
 ANNOTATIONS = {
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "$schema",
-    "$comment",
+    "title", "description", "default", "examples", "deprecated", "$schema", "$comment", "x-guidance",
     *DEFINITIONS,
-}
+}  # fmt: skip
 
 
 class Lark:

@@ -28,6 +28,7 @@ class XmlCalls(CallFormat):
         ]
 
     def call_rule(self, lark: Lark, name: str, parameters: Json) -> str:
+        parameters = {"properties": {}} | parameters
         require(
             is_plain_object(parameters),
             f"this model writes arguments one by one, so give {name} only properties and required",

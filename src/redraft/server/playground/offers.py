@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from redraft.checkpoint.checkpoint import EMBEDDED, Checkpoint
-from redraft.decoding import DECODERS, Decoder
+from redraft.decoding import Decoder, available_decoders
 
 Json = dict[str, Any]
 WORDING = tomllib.loads((Path(__file__).parent / "wording.toml").read_text(encoding="utf-8"))
@@ -24,7 +24,11 @@ RIVALS = ("autoregressive", "rdd", "threshold")
 def offers(checkpoint: Checkpoint, own: Decoder) -> Json:
     chat = bool(checkpoint.tokenizer.template)
     kind = "toy" if checkpoint.name in EMBEDDED else "chat" if chat else "base"
-    others = [cls() for cls in DECODERS.values() if cls.name != own.name and _suits(cls, checkpoint, own)]
+    others = [
+        cls()
+        for cls in available_decoders().values()
+        if cls.name != own.name and _suits(cls, checkpoint, own)
+    ]
     decoders = {decoder.name: _describe(decoder) for decoder in [own, *others]}
     rival = next((name for name in RIVALS if name in decoders and name != own.name), None)
     return {

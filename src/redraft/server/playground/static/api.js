@@ -18,7 +18,7 @@ function strangeReply(response) {
 function failureFrom({ message, code, type }) {
   if (code === "queue_full") return new Failure("The server is busy. Wait a moment, then press Decode.");
   if (code === "body_too_large") return new Failure("The prompt is too large to send. Shorten the prompt.");
-  const reworded = message.replace("max_tokens=", "Max tokens of ").replaceAll("max_tokens", "Max tokens");
+  const reworded = message.replace("max_tokens=", "Max tokens of ").replaceAll("max_tokens", "Max tokens").replaceAll("json_schema", "the JSON schema");
   const opening = type === "server_error" ? "The server failed" : "The server refused this";
   return new Failure(`${opening}: ${reworded}`);
 }

@@ -2,7 +2,13 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const FIELDS = ["prompt", "limit", "stop-string"];
+const FIELDS = ["prompt", "limit", "stop-string", "schema"];
+const EXAMPLE_SCHEMA = {
+  type: "object",
+  properties: { answer: { type: "string", maxLength: 60 }, sure: { type: "boolean" } },
+  required: ["answer", "sure"],
+  additionalProperties: false,
+};
 const choosers = ["First decoder", "Second decoder"].map(
   (label, index) => new Chooser(byId("choosers"), label, index > 0),
 );
@@ -33,7 +39,8 @@ function restoreForm() {
   const form = JSON.parse(sessionStorage.getItem("form"));
   if (!form) return;
   model = form.model;
-  for (const id of FIELDS) byId(id).value = form[id];
+  for (const id of FIELDS) byId(id).value = form[id] ?? "";
+  byId("schema-section").open = Boolean(form.schema);
   choosers.forEach((chooser, index) => chooser.choose(form.decoders[index]));
   setTurns(form.turns);
 }
@@ -101,20 +108,42 @@ async function run() {
   running?.abort();
   const { signal } = (running = new AbortController());
   byId("stop").disabled = false;
-  if ((await connect(signal)) && byId("prompt").reportValidity() && byId("limit").reportValidity()) {
-    await compare(readForm(), signal);
-  }
+  const isValid = () => byId("prompt").reportValidity() && byId("limit").reportValidity() && checkSchema();
+  if ((await connect(signal)) && isValid()) await compare(readForm(), signal);
   if (running.signal !== signal) return;
   player.settle();
   if (document.activeElement === byId("stop")) byId("run").focus({ preventScroll: true });
   byId("stop").disabled = true;
 }
 
+function parseSchema(text) {
+  if (!text.trim()) return null;
+  const schema = JSON.parse(text);
+  if (schema?.constructor !== Object) throw new SyntaxError("it must be an object, in braces");
+  return schema;
+}
+
+function checkSchema() {
+  try {
+    parseSchema(byId("schema").value);
+    return true;
+  } catch (error) {
+    byId("problem").textContent = `The JSON schema cannot be read (${error.message}). Correct it, or empty its box.`;
+    byId("schema-section").open = true;
+    byId("schema").focus();
+    return false;
+  }
+}
+
 async function compare(form, signal) {
   shown = form;
   formChanged();
   const decoders = form.decoders.filter((spec, index) => spec || !index);
-  const limits = [form.limit && `at most ${form.limit} tokens`, form["stop-string"] && `stop at “${form["stop-string"]}”`];
+  const limits = [
+    form.limit && `at most ${form.limit} tokens`,
+    form["stop-string"] && `stop at “${form["stop-string"]}”`,
+    form.schema.trim() && "JSON schema",
+  ];
   panes.forEach((pane, index) => {
     pane.begin([decoders[index] || offers.compared[0], ...limits].filter(Boolean).join(" · "));
     pane.section.hidden = index >= decoders.length;
@@ -144,6 +173,7 @@ async function decode(index, decoder, form, signal) {
     decoder: decoder || null,
     max_tokens: form.limit ? Number(form.limit) : null,
     stop: form["stop-string"] || null,
+    json_schema: parseSchema(form.schema),
     prefix_cache: false, // or the second decoder would get the first one's work on the prompt for free
     stream: true,
     diffusing: true,
@@ -199,6 +229,10 @@ byId("key").onchange = () => {
 byId("form").oninput = formChanged;
 byId("prompt").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) run();
+};
+byId("schema-example").onclick = () => {
+  byId("schema").value = JSON.stringify(EXAMPLE_SCHEMA, null, 2);
+  formChanged();
 };
 byId("stop").onclick = () => running.abort();
 byId("forget").onclick = () => {

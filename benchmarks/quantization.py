@@ -13,15 +13,15 @@ from redraft import LLM
 from redraft.checkpoint.model_loader import load_model
 from redraft.checkpoint.weights import StoredWeights
 from redraft.data.rows import read_rows
-from redraft.models.layers import ExpertLinear, Linear
-from redraft.quantization.linear import QuantizedLinear, mode_at
+from redraft.models.layers import Projection
+from redraft.quantization import methods
 from redraft.runner.model_runner import ModelRunner
 
 
 def weights_only(name, mode):
     def finish(path, module):
-        linear = isinstance(module, Linear | ExpertLinear)
-        return QuantizedLinear(module, mode_at(path, mode), torch.float32) if linear else module
+        quantized = isinstance(module, Projection)
+        return methods()[mode].at(path).load(module, torch.float32) if quantized else module
 
     llm = LLM(name, dtype="float32", fused=False)
     source = llm.checkpoint

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from redraft.decoding.canvas import Ints
 from redraft.decoding.spans import Span
+from redraft.decoding.tree import MOST_NODES
 from redraft.engine.pages import pages_for
 from redraft.kernels import PAGE
 from redraft.kernels.cpu import attention, pointwise
@@ -23,6 +24,7 @@ from redraft.runner.kv_cache import KVPool
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import slots_of, tiles_of
 
+TILE_QUERIES, FEW_TILE_QUERIES = 64, 24
 NO_GAINS = (np.zeros(0, np.float32), np.zeros(0, np.float32))
 
 
@@ -40,9 +42,8 @@ class PanelKVPool(KVPool):
         return [as_array(layer) for layer in self.layers]
 
     @cached_property
-    def _tile_positions(self) -> int:
-        sharing = max(spec.heads // spec.kv_heads for spec in self.config.layer_specs)
-        return max(attention.TILE_QUERIES // sharing, 1)
+    def _heads_sharing(self) -> int:
+        return max(spec.heads // spec.kv_heads for spec in self.config.layer_specs)
 
     def copy(self, sources: Ints, targets: Ints) -> None:
         for (_, head_dim), stack in self.stacks.items():
@@ -56,6 +57,8 @@ class PanelKVPool(KVPool):
 
     def for_step(self, spans: Sequence[Span], pages: Sequence[Sequence[int]]) -> list[LayerKV]:
         visible = np.concatenate([span.visible for span in spans])
+        # A short step is cut finer, or its few tiles would not share out evenly among the threads.
+        queries = TILE_QUERIES if len(visible) > MOST_NODES + 1 else FEW_TILE_QUERIES
         step = (
             np.concatenate(pages),
             slots_of(spans, pages),
@@ -63,7 +66,7 @@ class PanelKVPool(KVPool):
             np.concatenate([span.block_starts() for span in spans]) if self.config.has_windows else visible,
             visible,
             np.concatenate([span.ancestors() for span in spans]),
-            tiles_of(spans, pages, self._tile_positions),
+            tiles_of(spans, pages, max(queries // self._heads_sharing, 1)),
         )
         return [(layer, *step) for layer in self._arrays]
 

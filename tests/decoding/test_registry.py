@@ -20,9 +20,7 @@ def register(site, package, entry):
 
 def test_a_class_or_an_instance_needs_no_registering():
     margin, llm = runpy.run_path(str(EXAMPLE / "margin_decoder.py"))["Margin"], LLM("tiny")
-    [usual], [same], [hasty] = (
-        llm.chat(CHAT, decoder=each) for each in (parse_decoder(margin), margin(), margin(lead=0))
-    )
+    [usual], [same], [hasty] = (llm.chat(CHAT, decoder=each) for each in (margin, margin(), margin(lead=0)))
     assert usual.text.endswith("The answer is 23.") and usual.token_ids == same.token_ids
     assert hasty.forwards < usual.forwards
 

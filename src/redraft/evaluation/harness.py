@@ -11,8 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
+from redraft.engine.extent import DEFAULT_MAX_TOKENS
 from redraft.engine.options import Options, parse_options
-from redraft.engine.request import DEFAULT_MAX_TOKENS, Request
+from redraft.engine.request import Request
 from redraft.errors import needs_extra, require
 from redraft.evaluation.likelihood import Likelihood
 from redraft.llm import LLM

@@ -14,8 +14,8 @@ from redraft.batch.job import BatchJob
 from redraft.batch.journal import Journal
 from redraft.data.rows import Row
 from redraft.decoding import Decoder, parse_decoder
+from redraft.engine.extent import DEFAULT_MAX_TOKENS
 from redraft.engine.options import Options
-from redraft.engine.request import DEFAULT_MAX_TOKENS
 from redraft.evaluation.graders import Code
 from redraft.evaluation.items import Item
 from redraft.evaluation.metrics import Outcome, summarise

@@ -13,7 +13,7 @@ from redraft.checkpoint.checkpoint import Checkpoint
 from redraft.checkpoint.model_loader import build_empty, load_model
 from redraft.checkpoint.weights import Weights
 from redraft.errors import needs_extra
-from redraft.models.layers import Linear, RMSNorm, Router
+from redraft.models.layers import Linear
 from redraft.models.transformer import Transformer
 from redraft.training.parallel_context import ParallelContext
 from redraft.training.recipe import Recipe
@@ -45,7 +45,7 @@ class TrainableModel(nn.Module):
                 layer.forward = partial(recompute, layer.forward, use_reentrant=False)
             for module in layer.modules():
                 # These compute in float32, so they are gathered apart from the layer's matrices.
-                if mixed and isinstance(module, RMSNorm | Router):
+                if mixed and getattr(module, "keeps_float32", False):
                     parallel.shard(module)
             parallel.shard(layer, in_bfloat16=mixed)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from redraft.engine.request import DEFAULT_MAX_TOKENS
+from redraft.engine.extent import DEFAULT_MAX_TOKENS
 from redraft.errors import RedraftError
 from redraft.evaluation.answer_column import choose_grader
 from redraft.evaluation.items import Item

@@ -86,7 +86,7 @@ class TensorParallelRunner:
         sent = pickle.dumps(weights)
         orders = [pickle.dumps(partial(_replace_weights, shard, sent)) for shard in self._shards]
         if refusal := self._courier.submit(self._exchange, orders).result():
-            raise refusal
+            raise RedraftError(refusal)
         runner_config, _, devices = self._same_again
         self._same_again = runner_config, pickle.loads(sent), devices  # a copy, which training cannot change
 
@@ -140,12 +140,12 @@ def _reduced(step: PackedStep, runner: ModelRunner) -> Floats:
     return runner.run(step)[0]
 
 
-def _replace_weights(shard: RunnerConfig, sent: bytes, runner: ModelRunner) -> RedraftError | None:
+def _replace_weights(shard: RunnerConfig, sent: bytes, runner: ModelRunner) -> str | None:
     """Every rank refuses the same weights. The refusal is returned, since an error would end the ranks."""
     try:
         runner.replace_model(shard.load_model(pickle.loads(sent)))
     except RedraftError as refusal:
-        return refusal
+        return str(refusal)
     return None
 
 

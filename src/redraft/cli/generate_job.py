@@ -42,5 +42,5 @@ class GenerateJob(BatchJob):
             return ids if isinstance(asked, str) else ChatIds(ids)
         if options.continue_final_message and not isinstance(asked, str):
             asked = row.conversation.messages
-        arguments = row.conversation.template_arguments | (options.chat_template_kwargs or {})
+        arguments = row.conversation.template_arguments | dict(options.chat_template_kwargs or {})
         return llm.encode(asked, replace(options, chat_template_kwargs=arguments))

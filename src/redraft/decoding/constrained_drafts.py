@@ -6,11 +6,15 @@ Where it is not, that row's node becomes the next step's root.
 
 from typing import NamedTuple
 
-from redraft.decoding.canvas import Canvas
+import numpy as np
+
+from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.constraint import Constraint
-from redraft.decoding.proposal import Candidates, Proposal, Slot
+from redraft.decoding.copying import copy_from_context
+from redraft.decoding.proposal import Candidates, Guess, Proposal, Slot
 from redraft.decoding.tree import ROOT, DraftTree
 
+MOST_COPIES = 3
 MOST_MASKED_NODES = 3  # the size of a tree whose every row needs a mask
 
 
@@ -43,6 +47,26 @@ def verify(
         if child is None or verdict.tokens[-1] in canvas.stop_ids:
             return verdict
         verdict.path.append(node := child)
+
+
+def copy_within(text: Ints, size: int, constraint: Constraint) -> Guess:
+    """A valid draft of up to `size` tokens. Where the grammar cuts one copy short, another carries on."""
+    root, draft = constraint.length, Guess([], [])
+    for _ in range(MOST_COPIES):
+        context, room = np.append(text, np.array(draft.tokens, np.int64)), size - len(draft.tokens)
+        copy = copy_from_context(context, room)
+        if not (taken := constraint.extend(copy.tokens)) and copy.tokens:
+            copy = copy_from_context(context, room, constraint.allowed())
+            taken = constraint.extend(copy.tokens)
+        if not taken:
+            break
+        forced = constraint.extend_by_forced(room - taken)
+        draft.tokens.extend(copy.tokens[:taken] + forced)
+        draft.beliefs.extend(copy.beliefs[:taken] + [1.0] * len(forced))
+        if constraint.ended or len(draft.tokens) == size:
+            break
+    constraint.rewind(root)
+    return draft
 
 
 def node_masks(tree: DraftTree, constraint: Constraint) -> dict[int, bytes]:

@@ -46,12 +46,6 @@ class Constraint:
             self._matcher.rollback(self.length - length - self.ended)
             self.length, self.ended = length, False
 
-    def valid_length(self, tokens: list[int]) -> int:
-        """What `extend` would take."""
-        taken = self.extend(tokens)
-        self.rewind(self.length - taken)
-        return taken
-
     def allowed(self) -> bytes:
         """The tokens that may come next: a bit each, the lowest first."""
         bits = self._matcher.compute_bitmask()

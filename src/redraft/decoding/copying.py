@@ -11,18 +11,22 @@ LONGEST_MATCH = len(CHANCE_AFTER) - 1
 LOOP_TOKENS, LOOP_REPEATS = 16, 4
 
 
-def copy_from_context(text: Ints, count: int) -> Guess:
+def copy_from_context(text: Ints, count: int, allowed: bytes | None = None) -> Guess:
     """`count` tokens from after the longest match, the latest of equals. Nothing if the last token is new.
 
-    Each one's belief is its chance if those before it are right.
+    Each one's belief is its chance if those before it are right. With `allowed`, the copy begins with one of
+    those tokens and is the first of equals, since a schema lists its keys in the order of the answer.
     """
     ends = np.flatnonzero(text[:-1] == text[-1])
+    if allowed:
+        following = text[ends + 1]
+        ends = ends[np.frombuffer(allowed, np.uint8)[following // 8] >> following % 8 & 1 == 1]
     if not len(ends):
         return Guess([], [])
     matched = 1
     while matched < LONGEST_MATCH and len(longer := _still_matching(text, ends, matched)):
         ends, matched = longer, matched + 1
-    source = text[ends[-1] + 1 :][:count].tolist()
+    source = text[ends[0 if allowed else -1] + 1 :][:count].tolist()
     tokens = (source * count)[:count]  # a copy that reaches the text's end goes on copying itself
     return Guess(tokens, [CHANCE_AFTER[min(matched + index, LONGEST_MATCH)] for index in range(count)])
 

@@ -18,6 +18,7 @@ NESTED_SCHEMAS = (
     "allOf",
     "oneOf",
 )
+LARGEST_INTEGER = 9 * 10**18  # which fits 64 bits
 OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties"}
 
 
@@ -36,7 +37,17 @@ def prepared(schema: dict[str, Any]) -> dict[str, Any]:
             part.pop("format", None)
         if not combined and _lists_its_keys(part):
             part["additionalProperties"] = False  # or a small model invents keys without end
+        if not combined and part.get("type") == "integer":
+            _bound_digits(part)
     return schema | {"x-guidance": JSON_OPTIONS}
+
+
+def _bound_digits(part: dict[str, Any]) -> None:
+    """So that they cannot run on, unless the schema itself speaks of larger integers."""
+    numbers = [value for value in part.values() if isinstance(value, int | float)]
+    if "enum" not in part and all(abs(number) < LARGEST_INTEGER for number in numbers):
+        part.setdefault("minimum", -LARGEST_INTEGER)
+        part.setdefault("maximum", LARGEST_INTEGER)
 
 
 def _lists_its_keys(part: dict[str, Any]) -> bool:

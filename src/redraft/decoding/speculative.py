@@ -5,7 +5,13 @@ from typing import Any
 import numpy as np
 
 from redraft.decoding.canvas import Canvas, Floats, Ints
-from redraft.decoding.constrained_drafts import MOST_MASKED_NODES, node_masks, opening_within, verify
+from redraft.decoding.constrained_drafts import (
+    MOST_MASKED_NODES,
+    copy_within,
+    node_masks,
+    opening_within,
+    verify,
+)
 from redraft.decoding.copying import copy_from_context
 from redraft.decoding.decoder import Decoder, Read, Steps
 from redraft.decoding.proposal import Guess, Proposal, likeliest_tree, revised_guess
@@ -89,10 +95,10 @@ class Speculative(Decoder):
         if not size or (self.adaptive and not canvas.may_draft):
             return DraftTree()
         text = canvas.tokens[: canvas.final]
-        shown = copy = copy_from_context(np.append(text, forced) if forced else text, MOST_NODES)
         if canvas.constraint:
-            valid = canvas.constraint.valid_length(copy.tokens[:size])
-            shown = copy = Guess(copy.tokens[:valid], copy.beliefs[:valid])
+            shown = copy = copy_within(np.append(text, np.array(forced, np.int64)), size, canvas.constraint)
+        else:
+            shown = copy = copy_from_context(text, MOST_NODES)
         proposal: Proposal = []
         for _ in range(self.passes if len(forced) <= MOST_FORCED_SLOTS else 0):
             if proposal:

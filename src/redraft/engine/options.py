@@ -1,8 +1,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from redraft.checkpoint.tools import parse_tools
 from redraft.decoding import Decoder, parse_decoder
@@ -163,5 +165,5 @@ def _parse_logit_bias(given: Any) -> dict[int, float]:
         is_id = (
             token.isdecimal() and len(token) < 10 if isinstance(token, str) else isinstance(token, Integral)
         )
-        require(is_id and isinstance(bias, Real) and abs(bias) <= 100, f"{needs}, not {token!r} to {bias!r}")
+        require(is_id and isinstance(bias, int | float | np.number) and abs(bias) <= 100, f"{needs}, not {token!r} to {bias!r}")
     return {int(token): float(bias) for token, bias in given.items()}

@@ -135,7 +135,9 @@ def test_an_object_is_closed_only_where_its_keys_are_all_listed():
 def test_an_integers_digits_cannot_run_on(bounds):
     llm = golden_llm("sdar")
     [one] = llm.tokenizer.encode_rendered("1")
-    [result] = llm.generate([[1]], json_schema={"type": "integer"} | bounds, logit_bias={one: 100}, max_tokens=40)
+    [result] = llm.generate(
+        [[1]], json_schema={"type": "integer"} | bounds, logit_bias={one: 100}, max_tokens=40
+    )
     assert (result.text, result.finish_reason) == ("1" * 19, "stop")
 
 

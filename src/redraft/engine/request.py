@@ -16,7 +16,6 @@ from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.proposal import Guess, Proposal
 from redraft.decoding.spans import Span, bidirectional_span, block_causal_span
 from redraft.decoding.trace import Snapshot, Step
-from redraft.engine.extent import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
 from redraft.engine.extent import measure, pool_slots_per_position
 from redraft.engine.options import Options
 from redraft.engine.output import Output

@@ -8,14 +8,15 @@ from support import GOLDEN, golden_llm, mixed_jobs, run
 def test_short_answers_hold_only_the_pages_that_they_use():
     """By default each may run to 2,048 tokens, or here to the end of the context."""
     llm = LLM("tiny", kv_tokens=4096)
-    scheduler, most = llm.engine.scheduler, 0
+    scheduler, running = llm.engine.scheduler, []
     question = "Sam has {} stamps. He loses 12. Then he buys 5 more. How many are left?"
     requests = [
         llm.request([{"role": "user", "content": question.format(20 + n)}], Options()) for n in range(24)
     ]
-    for _ in llm.run(requests):
-        most = max(most, len(scheduler.running) + 1)
-    assert most >= 4 * (4096 // requests[0].canvas.length)
+    for request in requests:
+        request.on_step = lambda _: running.append(len(scheduler.running))
+    list(llm.run(requests))
+    assert max(running) >= 4 * (4096 // requests[0].canvas.length)
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])

@@ -8,6 +8,7 @@ from redraft.decoding.canvas import Canvas, Floats, Ints
 from redraft.decoding.constrained_drafts import (
     MOST_MASKED_NODES,
     copy_within,
+    known_part,
     node_masks,
     opening_within,
     verify,
@@ -103,7 +104,8 @@ class Speculative(Decoder):
         for _ in range(self.passes if len(forced) <= MOST_FORCED_SLOTS else 0):
             if proposal:
                 shown = revised_guess(proposal, shown, self.hybrid)
-            answer = yield Guess(forced + shown.tokens, [1.0] * len(forced) + shown.beliefs)
+            guess = Guess(forced + shown.tokens, [1.0] * len(forced) + shown.beliefs)
+            answer = yield known_part(guess, text) if canvas.constraint else guess
             if not (proposal := answer[len(forced) :]):
                 break
         return likeliest_tree(opening_within(proposal, allowed) if allowed else proposal, shown, copy, size)

@@ -67,7 +67,7 @@ def tokenizer_for(name):
     sign, tokens, control, _ = FORMATS[name]
     backend = tokenizers.Tokenizer.from_str(TINY.backend.to_str())
     (backend.add_special_tokens if control else backend.add_tokens)(tokens)
-    return Tokenizer(backend, {}, f"{{# {sign} #}}{TINY.template}")
+    return Tokenizer(backend, {}, (f"{{# tools: {sign} #}}" if sign else "") + TINY.template)
 
 
 def read(tokenizer, written, tools=TOOLS, prompt="hi", stops=()):
@@ -112,12 +112,15 @@ def allows(tokenizer, text, *choice, **others):
 def test_a_formats_own_calls_are_parsed_and_allowed(name):
     tokenizer, written = tokenizer_for(name), FORMATS[name][-1]
     assert read(tokenizer, written) == ("", "", CALLS[:1] if name == "llama" else CALLS)
+    if name == "untaught":
+        assert not allows(tokenizer, written, "required")
+        written = written[: written.rindex("\n<tool_call>")]
     assert allows(tokenizer, written, "required")
     assert not allows(tokenizer, "Hello", "required")
     assert not allows(tokenizer, written.replace("2", "0"), "required")
     assert not allows(tokenizer, written, {"type": "function", "function": {"name": "now"}})
     assert allows(tokenizer, "Hello", "auto", False)
-    assert allows(tokenizer, written, "auto", False) == (name == "llama")
+    assert allows(tokenizer, written, "auto", False) == (name in ("llama", "untaught"))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -169,7 +172,7 @@ def test_gemmas_thought_channel():
 def test_reasoning_that_the_prompt_opens_ends_before_a_constraint_begins(name):
     tokenizer, settings = tokenizer_for(name), {"prompt": "<think>\n", "answer": '"yes"'}
     assert allows(tokenizer, "Hm.</think>\n\nyes", "none", **settings)
-    assert allows(tokenizer, f"Hm.</think>\n\n{TAGGED}", "auto", **settings)
+    assert allows(tokenizer, f"Hm.</think>\n\n<tool_call>\n{NOW}\n</tool_call>", "auto", **settings)
     assert not allows(tokenizer, "Hm.</think>\n\nno", "auto", **settings)
 
 

@@ -241,6 +241,7 @@ def test_models_health_and_metrics(serve):
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"chat_template_kwargs": {"tools": 5}}, "tools must be a list"),
         ({"echo": True}, "echo"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": "hot"}, "temperature"),

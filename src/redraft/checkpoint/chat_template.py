@@ -47,11 +47,14 @@ class ChatTemplate:
         )
         reserved = ", ".join(RESERVED & arguments.keys())
         require(not reserved, f"{reserved} cannot be passed to the chat template; leave it out")
+        tools = arguments.get("tools") or ()
+        are_objects = isinstance(tools, list | tuple) and all(isinstance(each, Mapping) for each in tools)
+        require(are_objects, "tools must be a list of JSON objects")
         conversation = checked_messages(messages)
         if not self.reads("tool_calls", arguments):
             conversation = spell_out_calls(conversation)
-        if arguments.get("tools") and not self.reads("tools", arguments):
-            conversation = describe_tools(conversation, arguments["tools"], self._has_system_role)
+        if tools and not self.reads("tools", arguments):
+            conversation = describe_tools(conversation, tools, self._has_system_role)
         text = self._run(conversation, arguments, reply)
         for message in conversation:
             # A template may trim text or quote it, and rightly leaves out earlier replies' reasoning.

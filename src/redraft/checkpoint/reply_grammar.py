@@ -1,6 +1,7 @@
 """The grammar of a chat reply that must call a tool, may call one, or must first end its reasoning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from redraft.checkpoint.call_formats import CallFormat
 from redraft.checkpoint.call_formats.lark import ANY_TEXT, Lark, is_plain_object
@@ -24,7 +25,9 @@ def reply_grammar(
     if not (tools.required or answer or any_strict or not tools.parallel):
         return None
 
-    after_opener = _after_opener(lark, style, tools)
+    # A model that was never taught to make several calls repeats its first, which would then be run twice.
+    is_taught = tokenizer.chat_template.reads("tools", {"tools": tools.definitions})
+    after_opener = _after_opener(lark, style, replace(tools, parallel=tools.parallel and is_taught))
     calls = f"{lark.literal(style.opener)} {after_opener}"
     if tools.required:
         reply = calls

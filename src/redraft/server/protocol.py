@@ -42,6 +42,12 @@ WITHOUT_EFFECT = {
     "provider_specific_fields", "thinking_blocks",
 }  # fmt: skip
 
+# In place of pydantic's own words.
+CAUSES = {
+    "extra_forbidden": "unknown field",
+    "union_tag_invalid": "the type {tag!r} is not supported; use one of {expected_tags}",
+}
+
 Json = dict[str, Any]
 T = TypeVar("T")
 # Checking stops at the first bad item. An error for each item of a long list takes seconds, and a gigabyte.
@@ -88,7 +94,7 @@ class Strict(BaseModel):
                 error.errors(), key=lambda each: (len(each["loc"]), each["type"] == "literal_error")
             )
             path = [str(part) for part in problem["loc"] if str(part) != "str" and "[" not in str(part)]
-            cause = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
+            cause = CAUSES.get(problem["type"], "").format_map(problem.get("ctx", {})) or problem["msg"]
             raise ApiError(400, f"{'.'.join(path) or 'body'}: {cause}", path[0] if path else None) from None
 
 

@@ -93,8 +93,9 @@ def test_the_examples_show_what_their_labels_promise(page, serve):
 
 
 def test_a_base_model_with_rollbacks_and_broken_bytes(page, serve):
-    server, specs = serve(GOLDEN / "llada"), ["saber", "rdd:factor=0.01,sensitivity=9"]
-    server.llm.tokenizer.template = None
+    llm = LLM(GOLDEN / "llada", block_size=8)
+    llm.tokenizer.template = None
+    server, specs = serve(llm), ["saber", "rdd:factor=0.01,sensitivity=9"]
     open_playground(page, server)
     expect(page.locator("#note")).to_contain_text("no chat template")
     assert not {"spd", "redraft", "edit"} & set(offered(page))

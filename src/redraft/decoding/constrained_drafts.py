@@ -6,15 +6,12 @@ Where it is not, that row's node becomes the next step's root.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.constraint import Constraint
 from redraft.decoding.copying import copy_from_context
 from redraft.decoding.proposal import Candidates, Guess, Proposal, Slot
 from redraft.decoding.tree import ROOT, DraftTree
 
-MOST_COPIES = 3
 MOST_MASKED_NODES = 3  # the size of a tree whose every row needs a mask
 
 
@@ -49,28 +46,18 @@ def verify(
         verdict.path.append(node := child)
 
 
-def copy_within(text: Ints, size: int, constraint: Constraint) -> Guess:
-    """A valid draft of up to `size` tokens. Where the grammar cuts one copy short, another carries on."""
-    root, draft = constraint.length, Guess([], [])
-    for _ in range(MOST_COPIES):
-        context, room = np.append(text, np.array(draft.tokens, np.int64)), size - len(draft.tokens)
-        copy = copy_from_context(context, room)
-        if not (taken := constraint.extend(copy.tokens)) and copy.tokens:
-            copy = copy_from_context(context, room, constraint.allowed())
-            taken = constraint.extend(copy.tokens)
-        if not taken:
-            break
-        forced = constraint.extend_by_forced(room - taken)
-        draft.tokens.extend(copy.tokens[:taken] + forced)
-        draft.beliefs.extend(copy.beliefs[:taken] + [1.0] * len(forced))
-        if constraint.ended or len(draft.tokens) == size:
-            break
-    constraint.rewind(root)
-    return draft
+def copy_within(text: Ints, size: int, constraint: Constraint, allowed: bytes) -> Guess:
+    """The valid run of a copy. If the best one cannot even begin, that of one which can."""
+    copy = copy_from_context(text, size)
+    if copy.tokens and not _allows(allowed, copy.tokens[0]):
+        copy = copy_from_context(text, size, allowed)
+    valid = constraint.extend(copy.tokens)
+    constraint.rewind(constraint.length - valid)
+    return Guess(copy.tokens[:valid], copy.beliefs[:valid])
 
 
 def known_part(guess: Guess, text: Ints) -> Guess:
-    """Up to the first token that is new to the text, as a forced one can be. A drafter may not know it."""
+    """Up to the first token that is new to the text, as a forced one may be. A drafter may not know it."""
     known = set(text.tolist())
     length = next((at for at, token in enumerate(guess.tokens) if token not in known), len(guess.tokens))
     return Guess(guess.tokens[:length], guess.beliefs[:length])
@@ -92,7 +79,11 @@ def opening_within(proposal: Proposal, allowed: bytes) -> Proposal:
     if not proposal:
         return proposal
     offered = zip(*proposal[0].after_guess, strict=True)
-    kept = {token: chance for token, chance in offered if allowed[token // 8] >> token % 8 & 1}
+    kept = {token: chance for token, chance in offered if _allows(allowed, token)}
     left = 1 - sum(proposal[0].after_guess.chances) + sum(kept.values())
     first = Candidates(list(kept), [min(chance / max(left, 1e-6), 1.0) for chance in kept.values()])
     return [Slot(first, first), *proposal[1:]]
+
+
+def _allows(allowed: bytes, token: int) -> bool:
+    return bool(allowed[token // 8] >> token % 8 & 1)

@@ -96,8 +96,9 @@ class Speculative(Decoder):
         if not size or (self.adaptive and not canvas.may_draft):
             return DraftTree()
         text = canvas.tokens[: canvas.final]
-        if canvas.constraint:
-            shown = copy = copy_within(np.append(text, np.array(forced, np.int64)), size, canvas.constraint)
+        if canvas.constraint and allowed:
+            context = np.append(text, forced) if forced else text
+            shown = copy = copy_within(context, size, canvas.constraint, allowed)
         else:
             shown = copy = copy_from_context(text, MOST_NODES)
         proposal: Proposal = []
@@ -105,7 +106,7 @@ class Speculative(Decoder):
             if proposal:
                 shown = revised_guess(proposal, shown, self.hybrid)
             guess = Guess(forced + shown.tokens, [1.0] * len(forced) + shown.beliefs)
-            answer = yield known_part(guess, text) if canvas.constraint else guess
+            answer = yield known_part(guess, text) if forced else guess
             if not (proposal := answer[len(forced) :]):
                 break
         return likeliest_tree(opening_within(proposal, allowed) if allowed else proposal, shown, copy, size)

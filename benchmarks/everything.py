@@ -20,7 +20,7 @@ import peers
 import serving
 
 from redraft import LLM
-from redraft.cli.flags import DECODER_NAMES
+from redraft.decoding import DECODERS
 from redraft.evaluation.word_problems import problems
 
 rng = np.random.default_rng(8)
@@ -117,13 +117,14 @@ def start():
     one_token = ["--max-tokens=1", "--decoder=vanilla:steps=1", "Hello"]
     for name, arguments, repeats in [
         ("`--help`", ["--help"], 5),
-        ("`generate`, one problem", ["generate", question], 3),
+        ("`generate` with `tiny`, one problem", ["generate", "--model=tiny", question], 3),
+        ("`generate` with the default model, one token", ["generate", "--max-tokens=1", "Hello"], 3),
         ("Loading `llada-small`", ["generate", "--model", dense(), *one_token], 3),
         ("The same in `int8`", ["generate", "--model", "llada-small", "--quantize=int8", *one_token], 3),
     ]:
         show(name, *map(statistics.median, zip(*(command(*arguments) for _ in range(repeats)), strict=True)))
     began = time.perf_counter()
-    with serving.server():
+    with serving.server("--model=tiny"):
         show("`serve`, until it listens", time.perf_counter() - began, "")
 
 
@@ -131,7 +132,8 @@ def decoders():
     table("Decoders: `tiny`, 16 problems, one at a time", "", *INTERFACES)
     encode = LLM("tiny").tokenizer.encode_chat
     prompts = [encode(chat) for chat in serving.conversations(16, seed=8)]
-    cases = [(f"`{name}`", prompts, {"decoder": name, "max_tokens": 256}) for name in DECODER_NAMES]
+    names = [name for name, decoder in DECODERS.items() if not decoder.causal]
+    cases = [(f"`{name}`", prompts, {"decoder": name, "max_tokens": 256}) for name in names]
     through_each_interface({"model": "tiny"}, cases, clients=1)
 
 

@@ -51,7 +51,7 @@ class Client:
 
 @contextmanager
 def server(*flags):
-    command = [sys.executable, "-m", "redraft", "serve", "--port", "0", *flags]
+    command = [sys.executable, "-m", "redraft", "serve", "--port", "0", "--no-access-log", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield int(next(line for line in process.stderr if "Serving" in line).rpartition(":")[2])

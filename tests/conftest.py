@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import sys
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on Linux too
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 torch.set_num_threads(1)  # the test models are too small to share out
 
 

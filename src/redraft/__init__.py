@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from redraft.engine.request import Result
     from redraft.llm import LLM
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 __all__ = [
     "LLM",

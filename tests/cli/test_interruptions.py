@@ -23,7 +23,8 @@ COMMANDS = {
     "eval": ["eval", "--data", "in.jsonl", *ONE_AT_A_TIME],
 }
 KILLED_IN_THE_FOURTH_ROW = """
-import os, redraft.cli, redraft.engine.request as engine
+import os, redraft.cli, redraft.engine.request as engine, redraft.evaluation.runs as runs
+runs._warm_up = lambda *arguments: None  # which answers no row
 begun, advance = set(), engine.Request.advance
 def dying(request, *arguments):
     begun.add(request)
@@ -64,6 +65,7 @@ def finish(redraft, monkeypatch, command):
     decoded, result = [], Request.result
     redraft(*command, "--output", "whole")
     monkeypatch.setattr(Request, "result", lambda request: decoded.append(request) or result(request))
+    monkeypatch.setattr("redraft.evaluation.runs._warm_up", lambda *arguments: None)
     assert not Path("out").exists()
     assert redraft(*command, "--output", "out").status == 0
     assert answers("out") == answers("whole")

@@ -95,8 +95,8 @@ def test_a_bad_request_fails_alone_before_decoding_and_by_name(fed_spans):
     [expected] = llm.generate(["hello"], **options)
     stream = llm.stream("hello", **options)
     first, forwards = next(stream), len(fed_spans)
-    with pytest.raises(RedraftError, match="presence_penalty"):
-        llm.generate(["other"], presence_penalty=1)
+    with pytest.raises(RedraftError, match="mirostat"):
+        llm.generate(["other"], mirostat=1)
     with pytest.raises(RedraftError, match="token ids"):
         llm.generate(["fine"] * 100 + [[10**6]])
     assert len(fed_spans) == forwards

@@ -56,13 +56,6 @@ def copy_within(text: Ints, size: int, constraint: Constraint, allowed: bytes) -
     return Guess(copy.tokens[:valid], copy.beliefs[:valid])
 
 
-def known_part(guess: Guess, text: Ints) -> Guess:
-    """Up to the first token that is new to the text, as a forced one may be. A drafter may not know it."""
-    known = set(text.tolist())
-    length = next((at for at, token in enumerate(guess.tokens) if token not in known), len(guess.tokens))
-    return Guess(guess.tokens[:length], guess.beliefs[:length])
-
-
 def node_masks(tree: DraftTree, constraint: Constraint) -> dict[int, bytes]:
     """By the prediction's entry. A node that is itself invalid is never reached, and needs none."""
     masks, root = {}, constraint.length

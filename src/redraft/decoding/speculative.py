@@ -8,7 +8,6 @@ from redraft.decoding.canvas import Canvas, Floats, Ints
 from redraft.decoding.constrained_drafts import (
     MOST_MASKED_NODES,
     copy_within,
-    known_part,
     node_masks,
     opening_within,
     verify,
@@ -106,7 +105,7 @@ class Speculative(Decoder):
             if proposal:
                 shown = revised_guess(proposal, shown, self.hybrid)
             guess = Guess(forced + shown.tokens, [1.0] * len(forced) + shown.beliefs)
-            answer = yield known_part(guess, text) if forced else guess
+            answer = yield guess
             if not (proposal := answer[len(forced) :]):
                 break
         return likeliest_tree(opening_within(proposal, allowed) if allowed else proposal, shown, copy, size)

@@ -68,14 +68,15 @@ class DraftRunner:
         self, request: Request, common_logits: Tensor, hidden: Tensor, keep: Tensor, tokens: Tensor
     ) -> Proposal:
         """Over the common tokens, and the rarer ones of this request's own text."""
-        text, device = request.canvas.tokens[: request.canvas.final], hidden.device
+        shown, device = tokens[1:].cpu().numpy(), hidden.device
+        # A constraint may force a token that is new to the text.
+        text = np.append(request.canvas.tokens[: request.canvas.final], shown)
         rare = np.unique(text[self.common_columns[text] < 0])
         vocabulary = torch.from_numpy(np.concatenate([self.common, rare])).to(device)
         rare_logits = hidden.float() @ self.head.index_select(0, vocabulary[len(self.common) :]).float().T
         logits = torch.cat([common_logits, rare_logits], dim=-1)
         if request.options.temperature:
             logits = self._with_noise(logits, request, vocabulary)
-        shown = tokens[1:].cpu().numpy()
         columns = np.where(
             self.common_columns[shown] < 0,
             len(self.common) + rare.searchsorted(shown),

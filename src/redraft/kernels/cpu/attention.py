@@ -25,7 +25,6 @@ from redraft.kernels.cpu.simd import (
 )
 from redraft.kernels.cpu.tile import PANEL, ROWS, float_tile
 
-TILE_QUERIES = 64
 PAGES_AHEAD = 2
 
 

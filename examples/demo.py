@@ -12,7 +12,7 @@ WORD_PROBLEM = (
     "Mia has 14 apples. She buys 3 bags of 6 apples. Then she gives 9 apples to Tom. "
     "The next day, she doubles her apples. Later, she sells 17 of them. How many apples does Mia have now?"
 )
-QUESTION = "Why is the sky blue?"
+QUESTION = "What makes bread rise?"
 console = Console(highlight=False)
 
 

@@ -15,6 +15,7 @@ def test_the_wheel_answers_offline_outside_the_checkout(tmp_path):
         archive.extractall(tmp_path)
         for model in ("tiny", "tiny-base"):
             assert 0 < sum(f.file_size for f in archive.infolist() if f"assets/{model}/" in f.filename) <= 8e6
+        assert 1e6 < sum(f.file_size for f in archive.infolist() if "-drafter/" in f.filename) <= 40e6
 
     question = "Sam has 30 stamps. He loses 12. Then he doubles his stamps. How many stamps does he have now?"
     # -m prefers the working folder.

@@ -93,8 +93,6 @@ def choose_drafter(name: str | Path | None, target: Checkpoint) -> StoredDrafter
     """`auto` is the packaged drafter where it fits the target's weights, and otherwise none."""
     if name in (None, "none"):
         return None
-    if name == "auto" and not PACKAGED.exists():  # TEMPORARY
-        return None
     drafter = StoredDrafter.open(PACKAGED if name == "auto" else name)
     if drafter.fits(target):
         return drafter

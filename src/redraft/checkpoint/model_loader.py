@@ -22,6 +22,8 @@ from redraft.utils.devices import return_freed_memory
 # Gives the module to use in place of a freshly loaded one, such as its packed form.
 Finish = Callable[[str, nn.Module], nn.Module]
 
+RETURN_MEMORY_EVERY = 2**26  # weights. Any oftener, and fetching the same pages again slows loading by half
+
 
 def build_empty(config: ModelConfig) -> Transformer:
     with torch.device("meta"):
@@ -66,9 +68,13 @@ def load_model(
     model.scores = not shard.rank
     # Largest first, so that the largest passing copies are made while memory is still empty.
     by_size = sorted(modules, key=lambda path: -sum(map(torch.numel, modules[path].state_dict().values())))
+    unreturned = 0
     for path in list(modules) if finish_layer else by_size:
         module = modules.pop(path)
-        return_freed_memory()
+        unreturned += sum(map(torch.numel, module.state_dict().values()))
+        if unreturned > RETURN_MEMORY_EVERY:
+            return_freed_memory()
+            unreturned = 0
         filled, usual = {}, torch.float32 if module.keeps_float32 else dtype
         for kind, empty in module.state_dict().items():
             key = f"{path}.{kind}"

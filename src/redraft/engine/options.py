@@ -166,7 +166,7 @@ def _parse_logit_bias(given: Any) -> dict[int, float]:
             token.isdecimal() and len(token) < 10 if isinstance(token, str) else isinstance(token, Integral)
         )
         require(
-            is_id and isinstance(bias, int | float | np.number) and abs(bias) <= 100,
+            is_id and isinstance(bias, int | float | np.number) and -100 <= bias <= 100,
             f"{needs}, not {token!r} to {bias!r}",
         )
     return {int(token): float(bias) for token, bias in given.items()}

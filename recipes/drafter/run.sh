@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Trains the packaged drafter, which is runs/drafter/further-oput, and its control.
+set -euo pipefail
+here="$(dirname "$0")"
+for stage in drafter oput masked; do
+    redraft train --recipe "$here/$stage.toml" "$@"
+done
+python "$here/compare.py" runs/drafter/corpus runs/drafter/further-masked runs/drafter/further-oput

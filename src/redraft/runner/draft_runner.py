@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from redraft.decoding.canvas import Ints
 from redraft.decoding.proposal import Proposal
 from redraft.decoding.spans import Span
 from redraft.engine.request import Request
@@ -23,9 +25,7 @@ class DraftRunner:
         """`common_head` is the target's for the drafter's vocabulary, and `head` all of its weights."""
         self.drafter, self.common_head, self.head, self.target = drafter, common_head, head, target
         self.ops = target.ops_type()
-        self.common = drafter.vocabulary.cpu().numpy()
-        self.common_columns = np.full(len(head), -1)
-        self.common_columns[self.common] = np.arange(len(self.common))
+        self.is_common = np.isin(np.arange(len(head)), drafter.vocabulary.cpu().numpy())
         target.keep_states()
 
     def has_room(self, request: Request) -> bool:
@@ -58,31 +58,32 @@ class DraftRunner:
             inputs, self.target.model.embedding, [kv[n] for n in drafter.target_layers], self.ops
         )
 
-        common_logits = self.common_head(hidden.flatten(0, 2)).unflatten(0, hidden.shape[:3])
-        return [
-            self._proposal(request, *own)
-            for request, *own in zip(requests, common_logits, hidden, keep, inputs.tokens, strict=True)
-        ]
+        shown = inputs.tokens[:, 1:].cpu().numpy()
+        vocabularies, logits = self._logits(requests, hidden, shown)
+        for row, request in enumerate(requests):
+            if request.options.temperature:
+                logits[row] = self._with_noise(logits[row], request, vocabularies[row])
+        matches = vocabularies.cpu().numpy()[:, None] == shown[..., None]
+        guessed = torch.from_numpy(matches.argmax(axis=-1)).to(hidden.device)
+        return proposals(logits, keep, guessed, vocabularies)
 
-    def _proposal(
-        self, request: Request, common_logits: Tensor, hidden: Tensor, keep: Tensor, tokens: Tensor
-    ) -> Proposal:
-        """Over the common tokens, and the rarer ones of this request's own text."""
-        shown, device = tokens[1:].cpu().numpy(), hidden.device
+    def _logits(self, requests: Sequence[Request], hidden: Tensor, shown: Ints) -> tuple[Tensor, Tensor]:
+        """Each request's vocabulary, and its logits over that: the common tokens, then its own rarer ones."""
         # A constraint may force a token that is new to the text.
-        text = np.append(request.canvas.tokens[: request.canvas.final], shown)
-        rare = np.unique(text[self.common_columns[text] < 0])
-        vocabulary = torch.from_numpy(np.concatenate([self.common, rare])).to(device)
-        rare_logits = hidden.float() @ self.head.index_select(0, vocabulary[len(self.common) :]).float().T
-        logits = torch.cat([common_logits, rare_logits], dim=-1)
-        if request.options.temperature:
-            logits = self._with_noise(logits, request, vocabulary)
-        columns = np.where(
-            self.common_columns[shown] < 0,
-            len(self.common) + rare.searchsorted(shown),
-            self.common_columns[shown],
+        texts = (
+            np.append(each.canvas.tokens[: each.canvas.final], own)
+            for each, own in zip(requests, shown, strict=True)
         )
-        return proposals(logits[None], keep[None], torch.from_numpy(columns).to(device)[None], vocabulary)[0]
+        rare = [torch.from_numpy(np.unique(text[~self.is_common[text]])).to(hidden.device) for text in texts]
+        common, padded = self.drafter.vocabulary, pad_sequence(rare, batch_first=True)
+        vocabularies = torch.cat([common.expand(len(requests), -1), padded], dim=1)
+
+        logits = torch.full((*hidden.shape[:3], vocabularies.shape[1]), -torch.inf, device=hidden.device)
+        logits[..., : len(common)] = self.common_head(hidden.flatten(0, 2)).unflatten(0, hidden.shape[:3])
+        for row, own in enumerate(rare):
+            weights = self.head.index_select(0, own).float()
+            logits[row, :, :, len(common) : len(common) + len(own)] = hidden[row].float() @ weights.T
+        return vocabularies, logits
 
     def _with_noise(self, logits: Tensor, request: Request, vocabulary: Tensor) -> Tensor:
         """The very noise that the target will sample with, which makes its choices far easier to guess."""

@@ -94,9 +94,11 @@ class Batch:
         self, inputs: DrafterInputs, outputs: DrafterOutputs, drafts: int | None = None
     ) -> list[Proposal]:
         logits = F.linear(outputs.hidden[:drafts].to(self.head.dtype), self.head)
-        return proposals(
-            logits, outputs.keep[:drafts], self.index(inputs.tokens[:drafts, 1:]), self.vocabulary
+        guessed, vocabularies = (
+            self.index(inputs.tokens[:drafts, 1:]),
+            self.vocabulary.expand(len(logits), -1),
         )
+        return proposals(logits, outputs.keep[:drafts], guessed, vocabularies)
 
     def index(self, tokens: Tensor) -> Tensor:
         return torch.searchsorted(self.vocabulary, tokens.contiguous())

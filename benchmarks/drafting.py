@@ -87,7 +87,7 @@ MEASURES = {
 
 
 def batched(llm, prompts, size, args):
-    """Short prompts only, read beforehand, so that the time is decoding's. The best of the repeats."""
+    """Short prompts only, read beforehand, so that the time is decoding's. The median of the repeats."""
     short = [prompt for kind, prompt in prompts if kind in ("chat", "questions", "maths")]
     chosen, speeds = [short[index * len(short) // size] for index in range(size)], defaultdict(list)
     llm.generate(chosen, max_tokens=1)
@@ -95,7 +95,7 @@ def batched(llm, prompts, size, args):
         start = time.perf_counter()
         results = llm.generate(chosen, max_tokens=args.max_tokens, decoder=DECODERS[name], ignore_eos=True)
         speeds[name].append(sum(len(each.token_ids) for each in results) / (time.perf_counter() - start))
-    print(f"batch {size}:", ", ".join(f"{name} {max(own):.0f} tokens/s" for name, own in speeds.items()))
+    print(f"batch {size}:", ", ".join(f"{name} {statistics.median(own):.0f} tokens/s" for name, own in speeds.items()))
 
 
 if __name__ == "__main__":
@@ -115,7 +115,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--batch", type=int, nargs="+", help="time these batch sizes instead, in Redraft alone"
     )
-    parser.add_argument("--repeats", type=int, default=2, help="of each batch")
+    parser.add_argument("--repeats", type=int, default=7, help="of each batch")
     args = parser.parse_args()
 
     llm = LLM(args.model, drafter=args.drafter, quantize=args.quantize)

@@ -13,6 +13,7 @@ from redraft.engine.request import Request
 # No device of the kind multiplies more rows than this in the time that it takes to read the weights.
 MOST_FREE_ROWS = {"cpu": 32, "mps": 64, "cuda": 512}
 UNHIDDEN_SHARE = 0.2  # of a row's time, such as its attention, which reading the weights never hides
+FAIRNESS, SETTLING_STEPS = 4, 8
 RANKS = np.arange(MOST_NODES + 1)
 
 
@@ -70,22 +71,25 @@ class DraftBudget:
         if not trees:
             return batch
         counts = {request: len(tree) for request, tree in trees.items() if not request.decoder.adapts}
-        if adaptive := {request: tree.chances for request, tree in trees.items() if request not in counts}:
+        if adaptive := [request for request in trees if request not in counts]:
             rows = sum(span.stop - span.start for _, span in batch) + sum(counts.values())
-            counts |= zip(adaptive, self._share_out(list(adaptive.values()), len(batch), rows), strict=True)
-            self._remember(next(iter(adaptive)))
+            weights = {request: _weight(request) for request, _ in batch}
+            offers = [weights[request] * np.array(trees[request].chances) for request in adaptive]
+            counts |= zip(adaptive, self._share_out(offers, sum(weights.values()), rows), strict=True)
+            self._remember(adaptive[0])
         return [
             (request, with_tree(span, trees[request].first(counts[request])) if counts.get(request) else span)
             for request, span in batch
         ]
 
-    def _share_out(self, offers: Sequence[list[float]], requests: int, rows: int) -> list[int]:
+    def _share_out(self, offers: Sequence[NDArray[np.float64]], certain: float, rows: int) -> list[int]:
+        """`certain` is the step's worth without drafts, and an offer what one request's nodes would add."""
         chances = np.concatenate(offers)
         order = np.argsort(-chances, kind="stable")
         if self.probing:
             taken = max(self.target.most_free_rows - rows, 0)
         else:
-            tokens = requests + np.cumulative_sum(chances[order], include_initial=True)
+            tokens = certain + np.cumulative_sum(chances[order], include_initial=True)
             taken = int((tokens / self.target.seconds(rows + np.arange(len(tokens)))).argmax())
         owners = np.repeat(np.arange(len(offers)), [len(offer) for offer in offers])
         return np.bincount(owners[order[:taken]], minlength=len(offers)).tolist()
@@ -95,3 +99,9 @@ class DraftBudget:
         usual, chances = self.usual_chances[request.drafter_helped], request.read.tree.chances
         usual *= 0.98
         usual[: len(chances)] += 0.02 * np.nan_to_num(chances)
+
+
+def _weight(request: Request) -> float:
+    """A batch ends with its slowest request, so one that is ahead must not slow the others to get further."""
+    written = request.canvas.final - request.canvas.prompt_length
+    return ((request.steps + SETTLING_STEPS) / (written + SETTLING_STEPS)) ** FAIRNESS

@@ -63,6 +63,8 @@ class DraftBudget:
         copied, drafted = (
             1 + np.cumulative_sum(each, include_initial=True) for each in self.usual_chances.values()
         )
+        # The slowest of several requests, with which their batch ends, gains far less than the usual one.
+        drafted = copied + (drafted - copied) / math.sqrt(requests)
         return (drafted / (seconds + drafting)).max() > (copied / seconds).max()
 
     def add_drafts(self, batch: list[tuple[Request, Span]]) -> list[tuple[Request, Span]]:

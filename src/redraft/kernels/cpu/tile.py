@@ -38,7 +38,7 @@ from redraft.kernels.cpu.simd import (
 from redraft.kernels.quantization import GROUP
 
 PANEL = 2 * LANES
-ROWS = 12 if AVX512 else 4  # each takes two registers for its sums
+ROWS = 8 if AVX512 else 4  # each takes two registers for its sums
 CACHE_LINE = 64
 
 

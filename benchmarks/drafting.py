@@ -95,7 +95,10 @@ def batched(llm, prompts, size, args):
         start = time.perf_counter()
         results = llm.generate(chosen, max_tokens=args.max_tokens, decoder=DECODERS[name], ignore_eos=True)
         speeds[name].append(sum(len(each.token_ids) for each in results) / (time.perf_counter() - start))
-    print(f"batch {size}:", ", ".join(f"{name} {statistics.median(own):.0f} tokens/s" for name, own in speeds.items()))
+    print(
+        f"batch {size}:",
+        ", ".join(f"{name} {statistics.median(own):.0f} tokens/s" for name, own in speeds.items()),
+    )
 
 
 if __name__ == "__main__":

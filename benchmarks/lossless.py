@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from redraft import DEFAULT_MODEL, LLM
 
-BATCH = 8  # small enough that drafts still pay, so that the batched runs do draft
+BATCH = 8
+ALWAYS_DRAFTING = "speculative:adaptive=false,rows=5"  # left to itself, it would not draft in such a batch
 SAMPLING = {"greedy": {}, "seeded": {"temperature": 0.8, "top_p": 0.95, "seed": 1}}
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -38,7 +39,7 @@ for start in range(0, len(prompts), BATCH):
         options = sampling | {"max_tokens": args.max_tokens}
         expected = [each.token_ids for each in llm.generate(batch, decoder="autoregressive", **options)]
         runs = {
-            "batched": llm.generate(batch, **options),
+            "batched": llm.generate(batch, decoder=ALWAYS_DRAFTING, **options),
             "alone": [llm.generate([prompt], **options)[0] for prompt in batch],
         }
         for how, results in runs.items():

@@ -131,7 +131,7 @@ def test_the_draft_is_as_long_as_rows_are_cheap(llama, free_rows, requests, chec
         request.read = request.read._replace(tree=tree)
     spans = [span for _, span in budget.add_drafts([(request, request.next_span()) for request in batch])]
     assert sum(len(span.tree or ()) for span in spans) in checked
-    assert budget.allows_drafts(requests) == (requests < 64)
+    assert budget.allows_drafts(requests) == (requests < 8)
     for seconds, pays in [(5.0, False), (0.02, requests < 64)]:
         budget.drafter.observe(requests, seconds)
         assert budget.allows_drafter(requests, 1) == pays

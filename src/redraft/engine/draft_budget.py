@@ -13,6 +13,7 @@ from redraft.engine.request import Request
 # No device of the kind multiplies more rows than this in the time that it takes to read the weights.
 MOST_FREE_ROWS = {"cpu": 32, "mps": 64, "cuda": 512}
 UNHIDDEN_SHARE = 0.2  # of a row's time, such as its attention, which reading the weights never hides
+FREE_ROWS_NEEDED = 4
 FAIRNESS, SETTLING_STEPS = 4, 8
 RANKS = np.arange(MOST_NODES + 1)
 
@@ -52,8 +53,9 @@ class DraftBudget:
         return self.rounds.bit_count() <= 1
 
     def allows_drafts(self, requests: int) -> bool:
-        """In a batch whose rows are all paid for in full, even looking for a draft is a loss."""
-        return requests < (self.target.most_free_rows if self.probing else 2 * self.target.free_rows)
+        """With fewer free rows for each, a batch's slowest request gains less than drafting costs it."""
+        free_rows = self.target.most_free_rows if self.probing else self.target.free_rows
+        return requests == 1 or requests * FREE_ROWS_NEEDED < free_rows
 
     def allows_drafter(self, requests: int, passes: int) -> bool:
         if self.probing or math.isinf(self.drafter.fastest):

@@ -1,7 +1,6 @@
 """Finds a checkpoint and reads everything in it but the weights. Its code is never run."""
 
 import logging
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +13,7 @@ from redraft.checkpoint.model_loader import published_shapes
 from redraft.checkpoint.probe import SAMPLE_TEXT, is_small, predicts_text
 from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.checkpoint.weights import INDEX_FILE, StoredWeights, shard_names
+from redraft.data.formats import HUB_ID
 from redraft.errors import require
 from redraft.models.config import Attention, Grid, ModelConfig
 from redraft.models.families import FAMILIES, Family, Json, family_of
@@ -148,7 +148,7 @@ def _locate(model: str | Path, revision: str | None, with_code: bool) -> tuple[P
         require(revision is None, f"{model} is not a hub id, so it has no revisions; leave revision unset")
         return folder, None
     require(
-        isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model),
+        isinstance(model, str) and HUB_ID.fullmatch(model),
         f"no model {str(model)!r}; give a folder, a hub id such as Zigeng/DMax-16B, tiny or tiny-base",
     )
     repository = Repository(str(model), revision)

@@ -1,7 +1,6 @@
 """A drafter's folder: finding it, matching it to its target, and reading and writing its weights."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor
 from redraft.checkpoint.checkpoint import ASSETS, Checkpoint
 from redraft.checkpoint.hub import Repository
 from redraft.checkpoint.identity import weights_digest
+from redraft.data.formats import HUB_ID
 from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import Quantized, quantize
 from redraft.models.drafter import Drafter
@@ -38,7 +38,7 @@ class StoredDrafter:
         folder = Path(name).expanduser()
         if not folder.is_dir():
             require(
-                isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name),
+                isinstance(name, str) and HUB_ID.fullmatch(name),
                 f"no drafter {str(name)!r}; give a folder, a hub id, auto or none",
             )
             folder = Repository(str(name)).fetch([CONFIG_FILE, WEIGHTS_FILE], with_bar=True)

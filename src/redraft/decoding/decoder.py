@@ -28,6 +28,13 @@ class Read(NamedTuple):
     keep_kv: bool = True  # whether later reads may reuse the window's KV. An open window's never is.
     # By the prediction's entry, the only tokens that may be chosen there: a bit each, the lowest first.
     allowed: Mapping[int, bytes] | None = None
+    # The rows' distribution is softmax(logits / temperature), whatever the request's own temperature: the
+    # sample, both confidences, the entropy and the next read's self-conditioning are all of that.
+    temperature: float | None = None
+    # Whether the open window's input includes the soft embedding of this request's previous read,
+    # which had the same window and read all of its positions.
+    self_conditioned: bool = False
+    adapter: bool = False  # whether the model's draft adapter acts on the open window's rows
 
 
 class Prediction(NamedTuple):

@@ -20,10 +20,16 @@ class MoEConfig:
     width: int
     shared_width: int = 0
     scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalise: bool = False  # softmax weights are divided by their sum over the chosen experts
+    logit_scale: float = 1.0
+    expert_scales: bool = False  # each expert's weight has a learnt factor
     # The rest applies to sigmoid scoring only.
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    # Each aligned run of `routing_block` positions chooses among its own best `capacity` experts.
+    routing_block: int | None = None
+    capacity: int | None = None
     held: range | None = field(default=None, repr=False)  # the experts of this shard, if the model is split
 
 
@@ -45,10 +51,41 @@ class LinearStretch:
 
 
 @dataclass(frozen=True)
+class Yarn:
+    """YaRN: pairs that turn less than `beta_slow` times in the original context are slowed by `factor`."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0  # pairs that turn more often than this are left alone
+    beta_slow: float = 1.0
+    attention_factor: float = 1.0  # on cosines and sines
+    truncate: bool = True
+    llama_4_scaling_beta: float = 0.0  # how fast queries grow with their position
+
+
+@dataclass(frozen=True)
+class Proportional:
+    """Gemma 4's: pairs and frequencies are those of the whole head, but only the first pairs turn."""
+
+    partial_rotary_factor: float
+
+
+Stretch = RopeStretch | LinearStretch | Yarn | Proportional
+
+
+@dataclass(frozen=True)
+class DraftAdapter:
+    """A LoRA on each attention's output, which acts on drafts alone and so is never merged."""
+
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
     dim: int  # how many of a head's leading dimensions turn
-    stretch: RopeStretch | LinearStretch | None = None
+    stretch: Stretch | None = None
 
 
 @dataclass(frozen=True)
@@ -61,12 +98,16 @@ class LayerSpec:
     rope: Rope
     mlp_width: int
     moe: MoEConfig | None = None  # experts, in place of the dense MLP
+    mlp_beside_experts: bool = False  # both instead, each between norms of its own
     # A query sees no key further back than `window - 1` positions before its block's first.
     window: int | None = None
     query_scale: float = 1.0  # on top of the usual 1 / sqrt(head_dim)
     qk_norm: bool = False
+    value_norm: bool = False  # which has no gain
+    values_from_keys: bool = False  # one projection gives both, before their norms
     qkv_bias: bool = False
     output_norms: bool = False  # on the attention's and the MLP's outputs, before they join the residual
+    output_scale: bool = False  # a learnt factor on the layer's output: one for open rows, one for the rest
     activation: Activation = "silu"
 
 
@@ -85,7 +126,7 @@ class ModelConfig:
     norm_eps: float
     rope_theta: float
     rotary_dim: int
-    rope_stretch: RopeStretch | LinearStretch | None = None
+    rope_stretch: Stretch | None = None
     qk_norm: bool = False
     qkv_bias: bool = False
     tied: bool = False
@@ -93,12 +134,23 @@ class ModelConfig:
     custom_layers: tuple[LayerSpec, ...] = ()  # see `with_layers`
     norm_offset: float = 0.0  # a norm's gain is this plus its weight
     embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits are squashed to within this by tanh
+    self_conditioning_width: int = 0  # of the MLP that shows an open row the previous step's prediction
+    draft_adapter: DraftAdapter | None = None
 
     attention: Attention = "full"
     block_size: int = 32
     grid: Grid = "absolute"
     shift: bool = False  # position i is predicted by output row i - 1
-    mask_id: int | None = None  # autoregressive models have none
+    mask_id: int | None = None
+    uniform_noise: bool = False  # noise is random tokens, and there is no mask
+    causal_context: bool = False  # only the block being filled attends as a block. Finished text is causal
+    seeded: bool = False  # a block's first token is predicted by the finished text, before the others
+    edit_tokens: tuple[int, ...] = ()  # LLaDA2.2's, which delete a position and split one
+
+    @property
+    def autoregressive(self) -> bool:
+        return self.mask_id is None and not self.uniform_noise
 
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:

@@ -20,28 +20,46 @@ KernelWeight = tuple[Tensor, Tensor | None, Tensor | None]
 class Quantized(NamedTuple):
     """A matrix, or a stack of them, as codes * scales (+ offsets).
 
-    8-bit formats have a scale for each row. int4 has a scale and an offset for each group of a row, and
-    byte j of a group holds its codes j (low) and j + GROUP / 2 (high).
+    Codes are int8, E4M3, or 4-bit in uint8: of each run of GROUP columns, byte j holds the codes j (low)
+    and j + GROUP / 2 (high). Scales are [rows], or [rows, groups] for equal groups of columns, whose size is
+    a multiple of 16. Offsets are shaped like scales by group, and 4-bit codes always have them.
     """
 
     codes: Tensor
     scales: Tensor
     offsets: Tensor | None = None
 
-    def select(self, index: int | slice) -> "Quantized":
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == torch.uint8 else 8
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         return Quantized(
-            self.codes[index], self.scales[index], None if self.offsets is None else self.offsets[index]
+            change(self.codes), change(self.scales), None if self.offsets is None else change(self.offsets)
         )
 
+    def select(self, index: int | slice | tuple[int | slice, ...]) -> "Quantized":
+        return self.map(lambda part: part[index])
+
     def unpacked_codes(self) -> Tensor:
-        """int4's, as [rows, groups, GROUP]."""
+        """One for each weight."""
+        if self.bits == 8:
+            return self.codes
         pairs = self.codes.unflatten(-1, (-1, GROUP // 2))
-        return torch.cat([pairs & 15, pairs >> 4], dim=-1)
+        return torch.cat([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 
     def dequantize(self) -> Tensor:
-        if self.offsets is None:
-            return self.codes.float() * self.scales[..., None]
-        return (self.unpacked_codes() * self.scales[..., None].float() + self.offsets[..., None]).flatten(-2)
+        codes = self.unpacked_codes().float()
+        if self.scales.ndim < codes.ndim:
+            return codes.mul_(self.scales[..., None])
+        groups = codes.unflatten(-1, (self.scales.shape[-1], -1)).mul_(self.scales[..., None])
+        return (groups if self.offsets is None else groups.add_(self.offsets[..., None])).flatten(-2)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """The reverse of `Quantized.unpacked_codes`."""
+    low, high = codes.to(torch.uint8).unflatten(-1, (-1, GROUP)).chunk(2, dim=-1)
+    return (low | high << 4).flatten(-2)
 
 
 def row_slices(weight: Tensor, elements: int = SLICE_ELEMENTS) -> list[slice]:
@@ -91,8 +109,7 @@ def _quantize_int4(weight: Tensor) -> Quantized:
         )
         offsets = mean - scales * centre
     scales, offsets = scales.bfloat16(), offsets.bfloat16()
-    low, high = nearest().to(torch.uint8).chunk(2, dim=-1)
-    return Quantized((low | high << 4).flatten(-2), scales[..., 0], offsets[..., 0])
+    return Quantized(pack_nibbles(nearest().flatten(-2)), scales[..., 0], offsets[..., 0])
 
 
 def hadamard_rotate(x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:

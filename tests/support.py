@@ -105,6 +105,26 @@ def random_llama(folder, seed=0, model_type="llama", **settings):
     return model
 
 
+def random_diffusion_gemma(folder, seed=0):
+    """The fixture's tokenizer and vision tower, with other sizes. Returns transformers' own model of it."""
+    import transformers
+
+    shutil.copytree(GOLDEN / "diffusion_gemma", folder, dirs_exist_ok=True)
+    raw = json.loads((folder / "config.json").read_text()) | {"canvas_length": 6}
+    raw["text_config"] |= {
+        "vocab_size": 421, "hidden_size": 40, "intermediate_size": 56, "moe_intermediate_size": 24,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "num_global_key_value_heads": 1, "head_dim": 24,
+        "global_head_dim": 48, "num_experts": 6, "top_k_experts": 3, "sliding_window": 7,
+        "num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    }  # fmt: skip
+    torch.manual_seed(seed)
+    model = transformers.DiffusionGemmaForBlockDiffusion(transformers.DiffusionGemmaConfig(**raw))
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(0, 0.3) if tensor.ndim > 1 else tensor.uniform_(0.5, 0.9 if "_norm" in name else 1.5)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
 def random_prompts(count, seed=0, longest=40):
     rng = np.random.default_rng(seed)
     return [rng.integers(0, 128, rng.integers(1, longest)).tolist() for _ in range(count)]

@@ -56,7 +56,7 @@ class Checkpoint:
     @property
     def default_decoder(self) -> str:
         """The fastest known to be safe."""
-        return self.decoder or ("speculative" if self.config.mask_id is None else self.family.safe_decoder)
+        return self.decoder or ("speculative" if self.config.autoregressive else self.family.safe_decoder)
 
     @property
     def downloaded(self) -> bool:
@@ -104,18 +104,21 @@ def describe_checkpoint(
     config, stored_as = family.configure(raw), stored_method(raw)
 
     tokenizer = Tokenizer.load(folder, **family.template_options)
-    mask_id = raw.get("mask_token_id")
-    if mask_id is None and not family.autoregressive:
-        mask_id = tokenizer.mask_id
+    mask_id = None if config.uniform_noise else raw.get("mask_token_id")
+    if mask_id is None and not family.autoregressive and not config.uniform_noise:
+        mask_id = tokenizer.id_of(family.mask_token)
+        mask_id = tokenizer.mask_id if mask_id is None else mask_id
         require(mask_id is not None, f"{name} declares no mask token; add mask_token_id to its config.json")
 
     record = _read_record(folder)
     traits = gather_evidence(folder, family, repository.id if repository else None)
     traits |= {"block_size": raw["block_size"]} if raw.get("block_size") else {}
-    traits |= {key: record[key] for key in (*RECORDED_TRAITS, "decoder") if key in record}
+    traits |= {key: record[key] for key in RECORDED_TRAITS if key in record}
     traits |= {key: value for key, value in overrides.items() if value is not None} | {"mask_id": mask_id}
     traits = {key: assumed[key] for key in family.unstated if assumed and assumed.get(key)} | traits
-    decoder = traits.pop("decoder", None)
+    decoder = family.decoder(config, read_json(folder / "generation_config.json"))
+    evident = traits.pop("decoder", None)
+    decoder = record.get("decoder") or decoder or evident
     config, stop_ids = with_traits(config, traits), _stop_ids(folder, family, tokenizer)
     checkpoint = Checkpoint(
         name, folder, family, config, tokenizer, stop_ids, record, decoder, repository, stored_as
@@ -178,8 +181,12 @@ def with_traits(config: ModelConfig, traits: Json) -> ModelConfig:
         require(getattr(config, key) in choices, f"{key} must be one of {', '.join(choices)}")
     require(type(config.block_size) is int and config.block_size > 0, "block_size must be a positive integer")
     require(
-        config.mask_id is not None or (config.block_size == 1 and config.attention == "block_causal"),
+        not config.autoregressive or (config.block_size == 1 and config.attention == "block_causal"),
         "an autoregressive model has no mask token, so leave block_size and attention unset",
+    )
+    require(
+        not (config.causal_context or config.seeded) or config.attention == "block_causal",
+        "this model's finished text never sees what follows it, so leave attention unset",
     )
     require((config.mask_id or 0) < config.vocab_size, "the mask token lies outside the model's vocabulary")
     return config

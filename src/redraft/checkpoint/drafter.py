@@ -18,7 +18,7 @@ from redraft.data.formats import HUB_ID
 from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import Quantized, quantize
 from redraft.models.drafter import Drafter
-from redraft.models.transformer import rope_frequencies
+from redraft.models.rope import rope_frequencies
 from redraft.utils.files import read_json, replacing, write_json
 from redraft.utils.identity import DIGEST_PREFIX
 
@@ -58,7 +58,7 @@ class StoredDrafter:
 
     def may_fit(self, target: Checkpoint) -> bool:
         """Which needs no weights, so that most models are ruled out before they are downloaded or read."""
-        return target.config.mask_id is None and self.config["target_shape"] == shape_of(target)
+        return target.config.autoregressive and self.config["target_shape"] == shape_of(target)
 
     def fits(self, target: Checkpoint) -> bool:
         return self.may_fit(target) and self.config["target_weights"] == weights_digest(

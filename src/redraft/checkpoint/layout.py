@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dict[str, list[Piece]]:
-    """Our tensor's name -> its pieces. Experts are separate unless `stored` has them merged."""
+    """Our tensor's name -> its pieces. Experts are as the family has them, unless `stored` differs."""
     return {
         key: _pieces(model, key, names, stored)
         for key in model.state_dict()
@@ -51,11 +51,16 @@ def _pieces(model: Transformer, key: str, names: Names, stored: Container[str]) 
         if len(templates) == 1:
             return [(templates[0], slice(None))]
         assert isinstance(module, Projection)
+        templates = templates[: len(module.parts)]  # a layer whose keys are its values has no third
         # A quantised checkpoint's tensor may have one row for several outputs.
         rows_held = getattr(module, kind).shape[len(module.weight_shape) - 2]
         bounds = pairwise(end * rows_held // sum(module.parts) for end in accumulate(module.parts, initial=0))
         return [(template, slice(*rows)) for template, rows in zip(templates, bounds, strict=True)]
 
+    for whole in names.get(f"{pattern}.{kind}", ()):
+        # Quantising tools take stacked experts apart, and leave some of them so without quantising them.
+        if not isinstance(module, ExpertLinear) or not stored or whole.format(*layer) in stored:
+            return [Piece(whole.format(*layer), (slice(None),))]
     if not isinstance(module, ExpertLinear):
         return [Piece(f"{name.format(*layer)}.{kind}", (rows,)) for name, rows in split(names[pattern])]
     for merged in MERGED_EXPERT_NAMES:

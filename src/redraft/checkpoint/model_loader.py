@@ -12,7 +12,7 @@ from redraft.checkpoint.shard import WHOLE, Shard
 from redraft.checkpoint.weights import Weights
 from redraft.errors import require
 from redraft.models.config import ModelConfig
-from redraft.models.families import Names
+from redraft.models.families.standard import UNUSED, Names
 from redraft.models.layers import Projection
 from redraft.models.transformer import Transformer
 from redraft.quantization.method import LinearMethod, StoredTensor
@@ -56,7 +56,7 @@ def load_model(
     pieces = layout(model, names, weights.shapes)
     for key, stored in quantized.items():
         pieces[key] = [piece._replace(transposed=stored.transposed) for piece in pieces[key]]
-    _check_complete(model, pieces, weights)
+    _check_complete(model, pieces, weights, unused=names.get(UNUSED, ()))
     if shard.ranks > 1:
         pieces = {key: shard.pieces(model, key, whole, stored_as) for key, whole in pieces.items()}
         model = build_empty(shard.narrow(config))
@@ -129,14 +129,19 @@ def _as_published(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
     return tensor[piece.region].mT if piece.transposed else tensor[piece.region]
 
 
-def _check_complete(model: Transformer, pieces: dict[str, list[Piece]], weights: Weights) -> None:
+def _check_complete(
+    model: Transformer, pieces: dict[str, list[Piece]], weights: Weights, unused: tuple[str, ...]
+) -> None:
     state = model.state_dict()
     expected = {
         piece.name: tuple(_as_published(state[key], piece).shape) for key in pieces for piece in pieces[key]
     }
     for problem, found in (
         ("lacks", expected.keys() - weights.shapes.keys()),
-        ("has the unexpected", weights.shapes.keys() - expected.keys()),
+        (
+            "has the unexpected",
+            {name for name in weights.shapes if not name.startswith(unused)} - expected.keys(),
+        ),
     ):
         more = f" and {len(found) - 1} more" if len(found) > 1 else ""
         require(

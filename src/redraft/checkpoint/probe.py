@@ -44,7 +44,7 @@ def predicts_text(config: ModelConfig, names: Names, weights: Weights, ids: list
     noisy = tokens.index_fill(0, masks, config.mask_id or 0)
     attends = [partial(_attend, starts, ends)] * config.layers
     hidden = model(noisy, None, torch.from_numpy(positions), attends, masks - int(config.shift))
-    loss = F.cross_entropy(model.head(hidden), tokens[masks]).item()
+    loss = F.cross_entropy(model.logits(hidden), tokens[masks]).item()
     return loss < TRAINED_BELOW * math.log(config.vocab_size)
 
 

@@ -40,7 +40,12 @@ class Shard:
         return range(first, max(count * (self.rank + 1) // self.ranks, first + 1))
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
-        return replace(self._narrow(config), custom_layers=tuple(map(self._narrow, config.custom_layers)))
+        width = config.self_conditioning_width
+        return replace(
+            self._narrow(config),
+            custom_layers=tuple(map(self._narrow, config.custom_layers)),
+            self_conditioning_width=width and len(self.of(width)),
+        )
 
     def _narrow(self, sizes: Sizes) -> Sizes:
         moe = sizes.moe
@@ -76,16 +81,14 @@ class Shard:
             return range((after + own.start) * spec.head_dim, (after + own.stop) * spec.head_dim)
 
         match path.split("."):
-            case ["layers", index, "attention", name]:
+            case ["layers", index, "attention", "out" | "adapter_down"]:
+                spec = config.layer_specs[int(index)]
+                return 1, [heads(spec, spec.heads)]
+            case ["layers", index, "attention", "qkv"]:
                 spec = config.layer_specs[int(index)]
                 queries, keys = spec.heads, spec.kv_heads
-                if name == "out":
-                    return 1, [heads(spec, queries)]
-                return 0, [
-                    heads(spec, queries),
-                    heads(spec, keys, queries),
-                    heads(spec, keys, queries + keys),
-                ]
+                values = [] if spec.values_from_keys else [heads(spec, keys, queries + keys)]
+                return 0, [heads(spec, queries), heads(spec, keys, queries), *values]
             case [*_, "gate_up"]:
                 gate = self.of(width := shape[0] // 2)
                 return 0, [gate, range(width + gate.start, width + gate.stop)]

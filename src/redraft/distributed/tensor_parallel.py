@@ -32,6 +32,7 @@ from redraft.errors import EngineLost, KVLost, RedraftError, one_line, require
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import PackedStep, pack_requests, unpack
 from redraft.runner.runner_config import RunnerConfig
+from redraft.runner.self_conditioning import ConditionedRequests
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class TensorParallelRunner:
     def __init__(self, runner_config: RunnerConfig, weights: Weights, count: int) -> None:
         self.device, devices = runner_config.device, _devices(runner_config.device, count)
         self._lost: str | None = None
+        self._conditioned = ConditionedRequests()
         # One thread does all the talking, so that Ctrl-C cannot leave an order half sent.
         self._courier = ThreadPoolExecutor(1, "ranks")
         self._start_ranks(runner_config, weights, devices)
@@ -72,7 +74,7 @@ class TensorParallelRunner:
         self._end_ranks()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
-        step = pack_requests(batch)
+        step = pack_requests(batch, self._conditioned.plan(batch))
         return list(unpack(self._courier.submit(self._step, step).result(), step.spans))
 
     def copy_slots(self, sources: Ints, targets: Ints) -> None:

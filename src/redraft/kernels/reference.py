@@ -23,8 +23,12 @@ def hybrid_embedding(tokens: Tensor, mask: Tensor, beliefs: Tensor) -> Tensor:
     return torch.where((belief > 0) & (belief < 1), soft, mixed)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.float(), weight.shape, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], weight, eps)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * (logits / cap).tanh_()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -42,10 +46,19 @@ def glu(gate_up: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
-def route_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """LLaDA-MoE: the top probabilities, not renormalised."""
+def route_softmax(logits: Tensor, top_k: int, normalise: bool = False) -> tuple[Tensor, Tensor]:
+    """The top probabilities, perhaps divided by their sum."""
     weights, experts = logits.softmax(dim=-1).topk(top_k)
-    return weights, experts
+    return weights / weights.sum(dim=-1, keepdim=True) if normalise else weights, experts
+
+
+def bias_within_capacity(logits: Tensor, bias: Tensor, blocks: Tensor, capacity: int) -> Tensor:
+    """LLaDA2.2: a bias for each position, which rules out all but its block's `capacity` best experts."""
+    ranks = logits.detach().sigmoid() + bias
+    best = torch.full_like(ranks, -torch.inf)  # [blocks, experts], with rows to spare
+    best.scatter_reduce_(0, blocks[:, None].expand_as(ranks), ranks, "amax")
+    ruled_out = torch.full_like(ranks, -torch.inf).scatter_(-1, best.topk(capacity).indices, 0)
+    return bias + ruled_out[blocks]
 
 
 def route_sigmoid(

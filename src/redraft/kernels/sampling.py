@@ -62,7 +62,10 @@ def reduce_logits(
     with_entropy: bool = False,
     restriction: Restriction | None = None,
 ) -> Tensor:
-    """[rows, vocab] to [Reduced, rows], using `logits` up. Confidences are untempered and unrestricted."""
+    """[rows, vocab] to [Reduced, rows], leaving probabilities in `logits`.
+
+    They and the confidences are untempered and unrestricted.
+    """
     ban_mask(logits, mask_id)
     if restriction:
         logits.index_copy_(0, restriction.rows, restriction.narrowed)
@@ -76,6 +79,7 @@ def reduce_logits(
     if with_entropy:
         entropy = torch.special.entr(probabilities).sum(dim=-1)
         columns += [entropy, top_confidence - probabilities.scatter_(-1, top_tokens[:, None], 0).amax(dim=-1)]
+        probabilities.scatter_(-1, top_tokens[:, None], top_confidence[:, None])
     return torch.stack(columns)
 
 

@@ -26,6 +26,10 @@ class Embedding(nn.Module):
             x = reference.hybrid_embedding(x, self.weight[self.mask_id].float(), beliefs)
         return x if self.scale == 1 else x * self.scale
 
+    def expected(self, probabilities: Tensor) -> Tensor:
+        """The soft embedding of each row's distribution over the vocabulary."""
+        return (_as_input(probabilities, self.weight) @ self.weight).float() * self.scale
+
 
 class Projection(nn.Module):
     """A linear module in any format, as the loader and the Triton kernels see it. See `LinearMethod`."""
@@ -111,6 +115,17 @@ class RMSNorm(nn.Module):
         return reference.rms_norm(x, self.gain, self.eps)
 
 
+class OutputScale(nn.Module):
+    keeps_float32 = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.finished, self.open = nn.Parameter(torch.empty(1)), nn.Parameter(torch.empty(1))
+
+    def forward(self, open_rows: Tensor | None) -> Tensor:
+        return self.finished if open_rows is None else torch.where(open_rows > 0, self.open, self.finished)
+
+
 class Router(nn.Module):
     expert_bias: Tensor
     keeps_float32 = True
@@ -121,20 +136,25 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(config.experts, width))
         if config.scoring == "sigmoid":
             self.register_buffer("expert_bias", torch.empty(config.experts))
+        if config.expert_scales:
+            self.expert_scales = nn.Parameter(torch.empty(config.experts))
 
     def logits(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+        logits, scale = F.linear(x, self.weight), self.config.logit_scale
+        return logits if scale == 1 else logits * scale
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, blocks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         with torch.autocast(x.device.type, enabled=False):
             logits = self.logits(x)
-        return self.choose(logits)
+        return self.choose(logits, blocks)
 
-    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each position's weights and experts, both [positions, top_k]."""
+    def choose(self, logits: Tensor, blocks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each position's weights and experts, both [positions, top_k]. See `Roles` for `blocks`."""
         moe = self.config
         if moe.scoring == "softmax":
-            return reference.route_softmax(logits, moe.top_k)
-        return reference.route_sigmoid(
-            logits, self.expert_bias, moe.top_k, moe.groups, moe.top_groups, moe.scale
-        )
+            weights, experts = reference.route_softmax(logits, moe.top_k, moe.normalise)
+            return weights * self.expert_scales[experts] if moe.expert_scales else weights, experts
+        bias = self.expert_bias
+        if moe.capacity and blocks is not None:
+            bias = reference.bias_within_capacity(logits, bias, blocks, moe.capacity)
+        return reference.route_sigmoid(logits, bias, moe.top_k, moe.groups, moe.top_groups, moe.scale)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from redraft.kernels import reference
@@ -11,7 +12,8 @@ from redraft.models.config import Activation
 from redraft.models.layers import Embedding, Projection, RMSNorm
 
 if TYPE_CHECKING:
-    from redraft.models.transformer import MoE, SelfAttention
+    from redraft.models.feed_forward import MoE
+    from redraft.models.transformer import SelfAttention
 
 # [positions, width], in whatever form a back end's operations hand to one another.
 Activations = Any
@@ -19,7 +21,14 @@ Activations = Any
 LayerKV = Any
 # (queries, keys, values, the layer's window) -> [positions, heads, head_dim], the shape of the first three
 Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
-Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [positions, 1, rotary_dim]
+
+
+class Rotation(NamedTuple):
+    """What RoPE does at each position."""
+
+    cos: Activations  # [positions, 1, rotary_dim]
+    sin: Activations
+    query_gain: Activations = None  # [positions, 1, 1], in a model whose queries grow with their position
 
 
 @dataclass
@@ -48,35 +57,64 @@ class Ops:
         return reference.glu(module(x), activation)
 
     def output_linear(self, module: Projection, x: Activations) -> Activations:
-        """A product that only `add` or `add_normed` will read."""
+        """A product that only `add` or `total` will read."""
         return self.linear(module, x)
 
-    def attend(self, module: "SelfAttention", qkv: Activations, rotation: Any, kv: LayerKV) -> Activations:
-        q, k, v = qkv.unflatten(-1, (sum(module.head_counts), -1)).split(module.head_counts, dim=1)
-        q = reference.rotate(module.q_norm(q), *rotation)
-        k = reference.rotate(module.k_norm(k), *rotation)
-        spec = module.spec
+    def attend(
+        self, module: "SelfAttention", qkv: Activations, rotation: Rotation, kv: LayerKV
+    ) -> Activations:
+        spec, (cos, sin, query_gain) = module.spec, rotation
+        heads = qkv.unflatten(-1, (sum(module.head_counts), -1)).split(module.head_counts, dim=1)
+        q = reference.rotate(module.q_norm(heads[0]), cos, sin)
+        k = reference.rotate(module.k_norm(heads[1]), cos, sin)
+        v = reference.rms_norm(heads[-1], None, module.eps) if spec.value_norm else heads[-1]
+        q = q if query_gain is None else q * query_gain
         return kv(q if spec.query_scale == 1 else q * spec.query_scale, k, v, spec.window).flatten(1)
 
-    def experts(self, module: "MoE", x: Activations) -> Activations:
+    def moe(self, module: "MoE", x: Activations, blocks: Tensor | None) -> list[Activations]:
+        """The routed experts and the shared one, which a back end may multiply together."""
+        routed = self.experts(module, x, x, blocks)
+        return [routed] if module.shared is None else [routed, *module.shared(x, self)]
+
+    def experts(
+        self, module: "MoE", x: Activations, router_input: Activations, blocks: Tensor | None
+    ) -> Activations:
         """The routed experts' weighted sum."""
-        return self.from_torch(module.mix(self.to_torch(x)))
+        return self.from_torch(module.mix(self.to_torch(x), self.to_torch(router_input), blocks))
 
     def select(self, x: Activations, rows: Activations) -> Activations:
         return x[rows]
 
-    def add(self, residual: Activations, *updates: Activations) -> Activations:
-        return residual + self._total(updates)
+    def scale_rows(self, x: Activations, factors: Tensor) -> Activations:
+        """Of a stream, or of a product's output."""
+        return x * self.from_torch(factors)
 
-    def add_normed(self, norm: RMSNorm, residual: Activations, *updates: Activations) -> Activations:
-        """The norm is of the whole update, and so comes after the sum over shards."""
-        return residual + self.norm(norm, self._total(updates))
+    def normalise_rows(self, x: Activations, chosen: Tensor, eps: float) -> Activations:
+        """A norm with no gain, on the rows of a stream where `chosen` is 1."""
+        rows = self.to_torch(x)
+        return self.from_torch(torch.where(chosen > 0, reference.rms_norm(rows, None, eps), rows))
 
-    def _total(self, updates: tuple[Activations, ...]) -> Activations:
+    def stream(self, x: Tensor) -> Activations:
+        """In the form of the residual stream, which is what `norm` reads."""
+        return self.from_torch(x)
+
+    def total(self, *updates: Activations) -> Activations:
+        """Their sum, over all shards too, as a stream of its own."""
         update = sum(updates[1:], updates[0])
         if self.sum_over_shards:
             update = self.from_torch(self.sum_over_shards(self.to_torch(update)))
         return update
+
+    def add(self, residual: Activations, *updates: Activations) -> Activations:
+        return residual + self.total(*updates)
+
+    def add_normed(self, norm: RMSNorm, residual: Activations, stream: Activations) -> Activations:
+        """A residual of None is zeros."""
+        normed = self.norm(norm, stream)
+        return normed if residual is None else residual + normed
+
+    def soft_embed(self, module: Embedding, probabilities: Tensor) -> Tensor:
+        return module.expected(probabilities)
 
 
 PLAIN = Ops()

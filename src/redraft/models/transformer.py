@@ -4,12 +4,15 @@ It sees a flat list of positions. Who attends to whom is the caller's business: 
 How each operation is computed is a back end's: see `Ops`. The residual stream is float32 in every precision.
 """
 
+import torch
 from torch import Tensor, nn
 
 from redraft.kernels import reference
-from redraft.models.config import Activation, LayerSpec, ModelConfig, MoEConfig
-from redraft.models.layers import Embedding, ExpertLinear, Head, Linear, RMSNorm, Router
+from redraft.models.config import LayerSpec, ModelConfig
+from redraft.models.feed_forward import MLP, MoE
+from redraft.models.layers import Embedding, Head, Linear, OutputScale, RMSNorm
 from redraft.models.ops import PLAIN, Activations, LayerKV, Ops, Rotation
+from redraft.models.roles import NO_ROLES, Roles
 from redraft.models.rope import layer_rotations, rope_frequencies
 
 
@@ -20,64 +23,29 @@ def norm_for(config: ModelConfig, width: int) -> RMSNorm:
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
         super().__init__()
-        self.spec, self.head_counts = spec, [spec.heads, spec.kv_heads, spec.kv_heads]
+        self.spec, self.eps = spec, config.norm_eps
+        self.head_counts = [spec.heads, spec.kv_heads] + [spec.kv_heads] * (not spec.values_from_keys)
         widths = [count * spec.head_dim for count in self.head_counts]
         self.qkv = Linear(config.hidden_size, *widths, bias=spec.qkv_bias)
         self.q_norm = norm_for(config, spec.head_dim) if spec.qk_norm else nn.Identity()
         self.k_norm = norm_for(config, spec.head_dim) if spec.qk_norm else nn.Identity()
         self.out = Linear(widths[0], config.hidden_size)
+        self.adapter = config.draft_adapter
+        if self.adapter:
+            self.adapter_down = Linear(widths[0], self.adapter.rank)
+            self.adapter_up = Linear(self.adapter.rank, config.hidden_size)
 
     def forward(
-        self, x: Activations, rotation: Rotation, kv: LayerKV, rows: Activations, ops: Ops
-    ) -> Activations:
+        self, x: Activations, rotation: Rotation, kv: LayerKV, rows: Activations, ops: Ops, roles: Roles
+    ) -> list[Activations]:
+        """`roles` are those of `rows`."""
         mixed = ops.attend(self, ops.linear(self.qkv, x), rotation, kv)
-        return ops.output_linear(self.out, mixed if rows is None else ops.select(mixed, rows))
-
-
-class MLP(nn.Module):
-    def __init__(self, hidden_size: int, width: int, activation: Activation) -> None:
-        super().__init__()
-        self.activation = activation
-        self.gate_up = Linear(hidden_size, width, width)
-        self.down = Linear(width, hidden_size)
-
-    def forward(self, x: Activations, ops: Ops) -> list[Activations]:
-        return [ops.output_linear(self.down, ops.gated_linear(self.gate_up, x, self.activation))]
-
-
-class MoE(nn.Module):
-    def __init__(self, hidden_size: int, config: MoEConfig, activation: Activation) -> None:
-        super().__init__()
-        self.activation = activation
-        self.router = Router(hidden_size, config)
-        self.held, self.count = config.held, len(config.held or range(config.experts))
-        self.experts_gate_up = ExpertLinear(self.count, hidden_size, config.width, config.width)
-        self.experts_down = ExpertLinear(self.count, config.width, hidden_size)
-        self.shared = MLP(hidden_size, config.shared_width, activation) if config.shared_width else None
-
-    def forward(self, x: Activations, ops: Ops) -> list[Activations]:
-        routed = ops.experts(self, x)
-        return [routed] if self.shared is None else [routed, *self.shared(x, ops)]
-
-    def mix(self, x: Tensor) -> Tensor:
-        return (self._mix_held if self.held else self._mix)(x, *self.router(x))
-
-    def _mix(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        return reference.mix_experts(
-            x, weights, experts, self.count, self.experts_gate_up, self.experts_down, self.activation
-        )
-
-    def _mix_held(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        """A shard's part of the sum: each choice that falls on it is mixed as a position of its own."""
-        assert self.held
-        own = experts - self.held.start
-        rows, choices = ((own >= 0) & (own < self.count)).nonzero(as_tuple=True)
-        outputs = x.new_zeros(*experts.shape, x.shape[1])
-        if len(rows):
-            outputs[rows, choices] = self._mix(
-                x[rows], weights[rows, choices, None], own[rows, choices, None]
-            )
-        return outputs.sum(dim=1)
+        mixed = mixed if rows is None else ops.select(mixed, rows)
+        updates = [ops.output_linear(self.out, mixed)]
+        if self.adapter and roles.adapted is not None:
+            narrow = ops.scale_rows(ops.linear(self.adapter_down, mixed), roles.adapted * self.adapter.scale)
+            updates.append(ops.output_linear(self.adapter_up, narrow))
+        return updates
 
 
 class Layer(nn.Module):
@@ -90,19 +58,67 @@ class Layer(nn.Module):
         self.mlp_norm = norm_for(config, width)
         self.mlp = MoE(width, spec.moe, activation) if spec.moe else MLP(width, spec.mlp_width, activation)
         self.mlp_output_norm = norm_for(config, width) if spec.output_norms else None
+        self.output_scale = OutputScale() if spec.output_scale else None
 
     def forward(
-        self, x: Activations, rotation: Rotation, kv: LayerKV, rows: Activations = None, ops: Ops = PLAIN
+        self,
+        x: Activations,
+        rotation: Rotation,
+        kv: LayerKV,
+        rows: Activations = None,
+        ops: Ops = PLAIN,
+        roles: Roles = NO_ROLES,
     ) -> Activations:
         """The residual stream after this layer, of `rows` alone if they are given."""
-        attended = self.attention(ops.norm(self.attention_norm, x), rotation, kv, rows, ops)
+        roles = roles if rows is None else roles.select(rows)
+        attended = self.attention(ops.norm(self.attention_norm, x), rotation, kv, rows, ops, roles)
         x = x if rows is None else ops.select(x, rows)
         if rows is not None and not len(rows):
             return x
-        norm = self.attention_output_norm
-        x = ops.add(x, attended) if norm is None else ops.add_normed(norm, x, attended)
-        updates, norm = self.mlp(ops.norm(self.mlp_norm, x), ops), self.mlp_output_norm
-        return ops.add(x, *updates) if norm is None else ops.add_normed(norm, x, *updates)
+        x = self.feed_forward(_join(x, attended, self.attention_output_norm, ops), ops, roles)
+        return x if self.output_scale is None else ops.scale_rows(x, self.output_scale(roles.open))
+
+    def feed_forward(self, x: Activations, ops: Ops, roles: Roles) -> Activations:
+        return _join(x, self.mlp(ops.norm(self.mlp_norm, x), ops, roles), self.mlp_output_norm, ops)
+
+
+class MLPBesideExpertsLayer(Layer):
+    """Gemma 4's. The shared MLP, the routed experts and their router each have norms of their own."""
+
+    mlp: MoE
+    mlp_output_norm: RMSNorm
+
+    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
+        super().__init__(config, spec)
+        self.shared_output_norm, self.router_norm, self.experts_norm, self.experts_output_norm = (
+            norm_for(config, config.hidden_size) for _ in range(4)
+        )
+
+    def feed_forward(self, x: Activations, ops: Ops, roles: Roles) -> Activations:
+        assert self.mlp.shared
+        shared = self.mlp.shared(ops.norm(self.mlp_norm, x), ops)
+        routed = ops.experts(self.mlp, ops.norm(self.experts_norm, x), ops.norm(self.router_norm, x), None)
+        both = ops.add_normed(self.shared_output_norm, None, ops.total(*shared))
+        both = ops.add_normed(self.experts_output_norm, both, ops.total(routed))
+        return ops.add_normed(self.mlp_output_norm, x, both)
+
+
+def _join(x: Activations, updates: list[Activations], norm: RMSNorm | None, ops: Ops) -> Activations:
+    return ops.add(x, *updates) if norm is None else ops.add_normed(norm, x, ops.total(*updates))
+
+
+class SelfConditioning(nn.Module):
+    """DiffusionGemma's input to an open row: its token, and what the previous step predicted there."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = norm_for(config, config.hidden_size)
+        self.mlp = MLP(config.hidden_size, config.self_conditioning_width, config.layer_specs[0].activation)
+
+    def forward(self, x: Activations, ops: Ops, roles: Roles) -> Activations:
+        if roles.soft_embeddings is not None:  # zeros, as finished text has, add nothing
+            x = ops.add(x, *self.mlp(ops.norm(self.norm, ops.stream(roles.soft_embeddings)), ops))
+        return x if roles.open is None else ops.normalise_rows(x, roles.open, self.norm.eps)
 
 
 class Transformer(nn.Module):
@@ -115,7 +131,11 @@ class Transformer(nn.Module):
         self.embedding = Embedding(
             config.vocab_size, config.hidden_size, config.mask_id, config.embedding_scale
         )
-        self.layers = nn.ModuleList(Layer(config, spec) for spec in config.layer_specs)
+        self.self_conditioning = SelfConditioning(config) if config.self_conditioning_width else None
+        self.layers = nn.ModuleList(
+            (MLPBesideExpertsLayer if spec.mlp_beside_experts else Layer)(config, spec)
+            for spec in config.layer_specs
+        )
         self.norm = norm_for(config, config.hidden_size)
         self.head = Head(config.hidden_size, config.vocab_size)
         if config.tied:
@@ -130,12 +150,28 @@ class Transformer(nn.Module):
         kv: list[LayerKV],
         rows: Tensor | None,
         ops: Ops = PLAIN,
+        roles: Roles = NO_ROLES,
     ) -> Tensor:
-        """The final hidden states of `rows`, or of all, ready for `head`. `kv` has one entry per layer."""
-        rotations = layer_rotations(self.config, self.frequencies, positions, ops)
+        """The final hidden states of `rows`, or of all, ready for `logits`. `kv` has one entry per layer."""
+        config = self.config
+        rotations = layer_rotations(config, self.frequencies, positions, ops)
         x = ops.embed(self.embedding, tokens, beliefs)
+        if self.self_conditioning:
+            x = self.self_conditioning(x, ops, roles)
+        # The other rows matter to the last layer only as keys and values, unless they share in routing.
+        kept_last = None if rows is None else ops.from_torch(rows)
+        if config.moe and config.moe.routing_block:
+            roles, kept_last = roles._replace(routing_blocks=_runs(positions, config.moe.routing_block)), None
         for number, (layer, rotation, own_kv) in enumerate(zip(self.layers, rotations, kv, strict=True), 1):
-            # The other rows matter to the last layer only as keys and values.
-            kept = ops.from_torch(rows) if rows is not None and number == len(kv) else None
-            x = layer(x, rotation, own_kv, kept, ops)
-        return ops.to_torch(ops.norm(self.norm, x))
+            x = layer(x, rotation, own_kv, kept_last if number == len(kv) else None, ops, roles)
+        hidden = ops.to_torch(ops.norm(self.norm, x))
+        return hidden[rows] if rows is not None and kept_last is None else hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return reference.soft_cap(self.head(hidden), self.config.logit_cap)
+
+
+def _runs(positions: Tensor, size: int) -> Tensor:
+    """Numbers the aligned runs of `size` positions. A jump, as to another text, starts one too."""
+    starts = (positions[1:] % size == 0) | (positions.diff() != 1)
+    return torch.cat([positions.new_zeros(1, dtype=torch.int64), starts.cumsum(0)])

@@ -13,19 +13,19 @@ from redraft.decoding.spans import Span
 from redraft.decoding.tree import MOST_NODES
 from redraft.engine.pages import pages_for
 from redraft.kernels import PAGE
-from redraft.kernels.cpu import attention, pointwise
+from redraft.kernels.cpu import attention, pointwise, soft_embedding
 from redraft.kernels.cpu.packing import Array, aligned_empty, as_array
 from redraft.kernels.cpu.threads import thread_count
 from redraft.kernels.cpu.tile import PANEL
 from redraft.models.config import Activation
-from redraft.models.layers import RMSNorm
-from redraft.models.ops import LayerKV, Ops
+from redraft.models.layers import Embedding, RMSNorm
+from redraft.models.ops import LayerKV, Ops, Rotation
 from redraft.runner.kv_cache import KVPool
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.packing import slots_of, tiles_of
 
 TILE_QUERIES, FEW_TILE_QUERIES = 64, 24
-NO_GAINS = (np.zeros(0, np.float32), np.zeros(0, np.float32))
+NO_GAIN = np.zeros(0, np.float32)
 
 
 class PanelKVPool(KVPool):
@@ -91,15 +91,20 @@ class CpuOps(Ops):
             return module.matrix.multiply(x, gated=True)
         return pointwise.geglu(module.matrix.multiply(x))
 
-    def attend(self, module: Any, qkv: Array, rotation: Any, kv: LayerKV) -> Array:
-        spec, gains, eps = module.spec, NO_GAINS, 0.0
-        if spec.qk_norm:
-            gains, eps = (module.q_norm.gain.numpy(), module.k_norm.gain.numpy()), module.q_norm.eps
-        cos, sin = rotation
+    def attend(self, module: Any, qkv: Array, rotation: Rotation, kv: LayerKV) -> Array:
+        spec, (cos, sin, query_gain) = module.spec, rotation
+        gains = (
+            (module.q_norm.gain.numpy(), module.k_norm.gain.numpy()) if spec.qk_norm else (NO_GAIN, NO_GAIN)
+        )
+        query_gain = NO_GAIN if query_gain is None else query_gain.ravel()
         return attention.attend(
-            qkv, spec.head_dim, spec.query_scale, spec.window or 0, gains, eps, cos[:, 0], sin[:, 0],
-            *kv, thread_count(),
+            qkv, spec.heads, spec.head_dim, spec.query_scale, spec.window or 0,
+            (*gains, spec.value_norm, module.eps), (cos[:, 0], sin[:, 0], query_gain), *kv, thread_count(),
         )  # fmt: skip
+
+    def soft_embed(self, module: Embedding, probabilities: Tensor) -> Tensor:
+        mixed = soft_embedding.expected(probabilities.numpy(), as_array(module.weight), thread_count())
+        return torch.from_numpy(mixed * np.float32(module.scale))
 
 
 class CpuRunner(ModelRunner):

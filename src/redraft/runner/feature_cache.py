@@ -61,12 +61,13 @@ class FeatureCache:
         prompt, answer = self.positions.tensor_split([self.prompt_length])
         for index, layer in enumerate(self.model.layers):
             assert isinstance(layer, Layer)
-            rows, (cos, sin) = self.positions, self.rotations[index]
+            rows = self.positions
             if index > 0:
                 moved = answer if whole_answer else self._moved_most(layer, x, answer, self.kv[index][1])
                 rows = torch.cat([prompt, moved]) if whole_prompt else moved
             if len(rows):
-                self._recompute(layer, index, x[rows], (cos[rows], sin[rows]), rows)
+                rotation = Rotation(*(each[rows] for each in self.rotations[index] if each is not None))
+                self._recompute(layer, index, x[rows], rotation, rows)
             x = x + self.updates[index]
         return self.model.norm(x)
 

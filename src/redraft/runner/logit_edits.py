@@ -33,15 +33,21 @@ class RowEdit(NamedTuple):
 Edits = Mapping[int, RowEdit]  # by row
 
 
+def sampling_temperature(request: Request) -> float:
+    """Where a read has a temperature of its own, the logits have been divided by it before sampling."""
+    own = request.read.temperature
+    return min(request.options.temperature, 1e20) if own is None else float(own > 0)
+
+
 def edits_of(request: Request, span: Span, first_row: int) -> dict[int, RowEdit]:
     """For those of the span's scored rows that need any, numbered from `first_row`."""
     options, allowed, count = request.options, request.read.allowed or {}, len(span.rows)
-    cuts = options.min_p and options.temperature
+    cuts = options.min_p and sampling_temperature(request)
     changes = options.penalises or options.logit_bias
     rows = range(count) if cuts or changes or options.top_logprobs else [at for at in allowed if at < count]
     if not rows:
         return {}
-    gap = -min(options.temperature, 1e20) * math.log(options.min_p) if cuts else math.inf
+    gap = -sampling_temperature(request) * math.log(options.min_p) if cuts else math.inf
     penalties = _penalties(request, span) if changes else [None] * count
     return {first_row + at: RowEdit(penalties[at], allowed.get(at), gap, options.top_logprobs) for at in rows}
 

@@ -14,11 +14,13 @@ from redraft.decoding.spans import Span
 from redraft.engine.request import Request
 from redraft.kernels.sampling import Reduced, Sampling, ban_mask, reduce_logits
 from redraft.models.ops import Ops
+from redraft.models.roles import NO_ROLES, Roles
 from redraft.models.transformer import Transformer
 from redraft.runner.feature_cache import FeatureCaches
 from redraft.runner.kv_cache import KVPool
 from redraft.runner.logit_edits import Edits, penalise, restriction, top_logprobs
 from redraft.runner.packing import PackedStep, pack_requests, row_bounds, unpack
+from redraft.runner.self_conditioning import ConditionedRequests, SoftEmbeddings
 from redraft.utils.devices import check_device
 
 T = TypeVar("T")
@@ -34,6 +36,7 @@ class ModelRunner:
         self.device, self.kv_tokens = pool.device, pool.tokens
         self.states: WeakKeyDictionary[Request, Tensor] | None = None
         self._features = FeatureCaches()
+        self._conditioned, self.soft_embeddings = ConditionedRequests(), SoftEmbeddings()
 
     def predict(self, batch: Sequence[tuple[Request, Span]]) -> list[Prediction]:
         """dLLM-Cache runs one request at a time. All the others share a forward."""
@@ -47,7 +50,7 @@ class ModelRunner:
         return [apart.get(request) or next(predictions) for request, _ in batch]
 
     def _together(self, batch: Sequence[tuple[Request, Span]]) -> Iterator[Prediction]:
-        step = pack_requests(batch)
+        step = pack_requests(batch, self._conditioned.plan(batch))
         try:
             reduced, hidden = self.run(step)
         except Exception:
@@ -90,19 +93,30 @@ class ModelRunner:
         """In a pool of its own, so that this never disturbs running requests."""
         pool = type(self.pool)(self.model.config, len(step.tokens), self.device, self.pool.dtype)
         hidden = self.hidden(step, pool)
-        return self.model.head(hidden).cpu() if self.model.scores else hidden
+        return self.model.logits(hidden).cpu() if self.model.scores else hidden
 
     @torch.inference_mode()
     def _with_features(self, request: Request, span: Span) -> Prediction:
         step = pack_requests([(request, span)])
         hidden = self._features.hidden(self.model, self.pool.dtype, request, step)
-        return next(unpack(self.reduce(hidden, step.sampling, step.with_entropy, step.edits), [span]))
+        reduced = self.reduce(hidden, step.sampling, step.with_entropy, step.edits, step.tempering)
+        return next(unpack(reduced, [span]))
 
     @torch.inference_mode()
     def run(self, step: PackedStep) -> tuple[Floats, Tensor]:
         """What `reduce` gives, and the [scored rows, hidden] states that it comes from."""
         hidden = self.hidden(step)
-        return self.reduce(hidden, step.sampling, step.with_entropy, step.edits), hidden
+        soft = torch.zeros_like(hidden) if step.conditioning else None
+        reduced = self.reduce(hidden, step.sampling, step.with_entropy, step.edits, step.tempering, soft)
+        if soft is not None:
+            self.keep_soft_embeddings(step, soft)
+        return reduced, hidden
+
+    def keep_soft_embeddings(self, step: PackedStep, soft: Tensor) -> None:
+        """Only the shard that holds the head has made them. The others add zeros."""
+        assert step.conditioning
+        share = self.ops.sum_over_shards
+        self.soft_embeddings.keep(step.conditioning, share(soft) if share and len(soft) else soft)
 
     def hidden(self, step: PackedStep, pool: KVPool | None = None) -> Tensor:
         """[scored rows, hidden]: the final states."""
@@ -111,29 +125,51 @@ class ModelRunner:
         integers = self._to_device(np.concatenate([step.tokens, step.positions, step.rows]))
         tokens, positions, rows = integers.tensor_split([fed, 2 * fed])
         kv = (pool or self.pool).for_step(step.spans, step.pages)
-        return self.model(tokens, self._beliefs(step), positions, kv, rows, self.ops)
+        return self.model(tokens, self._beliefs(step), positions, kv, rows, self.ops, self._roles(step))
+
+    def _roles(self, step: PackedStep) -> Roles:
+        if step.open is None:
+            return NO_ROLES
+        adapted = None if step.adapted is None else self._to_device(step.adapted[:, None])
+        soft = None
+        if step.conditioning and step.conditioning.shown:
+            inputs = torch.empty(len(step.tokens), self.model.config.hidden_size, device=self.device)
+            soft = self.soft_embeddings.show(step.conditioning, inputs)
+        return Roles(self._to_device(step.open[:, None]), adapted, soft)
 
     def reduce(
-        self, hidden: Tensor, sampling: Floats | None, with_entropy: bool, edits: Edits | None = None
+        self,
+        hidden: Tensor,
+        sampling: Floats | None,
+        with_entropy: bool,
+        edits: Edits | None = None,
+        tempering: Floats | None = None,
+        soft: Tensor | None = None,
     ) -> Floats:
-        """[rows, hidden] to [Reduced, rows], followed by the rows of `top_logprobs` if any are asked for."""
+        """[rows, hidden] to [Reduced, rows], followed by the rows of `top_logprobs` if any are asked for.
+
+        `soft`, if given, is filled with the soft embedding of each row's distribution.
+        """
         edits, mask_id = edits or {}, self.model.config.mask_id
         alternatives = max((edit.top_logprobs for edit in edits.values()), default=0)
         with_entropy = with_entropy or alternatives > 0
         fields = len(Reduced) if with_entropy else Reduced.ENTROPY
         reduced = torch.empty(fields + 2 * alternatives, len(hidden), device=self.device)
         for rows in self.row_chunks(len(hidden)):
-            logits, limits = self.model.head(hidden[rows]), None
-            if own := {
-                row - rows.start: edit for row, edit in edits.items() if rows.start <= row < rows.stop
-            }:
+            logits = self.model.logits(hidden[rows])
+            own = {row - rows.start: edit for row, edit in edits.items() if rows.start <= row < rows.stop}
+            if own:
                 ban_mask(logits, mask_id)
                 penalise(logits, own)
-                limits = restriction(logits, own)
+            if tempering is not None:
+                logits /= self._to_device(tempering[rows, None])
+            limits = restriction(logits, own)
             if alternatives:
                 reduced[fields:, rows] = top_logprobs(logits, own, alternatives)
             settings = None if sampling is None else Sampling(*self._to_device(sampling[:, rows]))
             reduced[:fields, rows] = reduce_logits(logits, settings, mask_id, with_entropy, limits)
+            if soft is not None:
+                soft[rows] = self.ops.soft_embed(self.model.embedding, logits)
         return reduced.cpu().numpy()
 
     def row_chunks(self, rows: int) -> Iterator[slice]:

@@ -8,13 +8,14 @@ import numpy as np
 
 from redraft.decoding.canvas import Canvas, Floats, Ints
 from redraft.decoding.decoder import Prediction
-from redraft.decoding.grid import BlockGrid
+from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.spans import Span
 from redraft.engine.pages import pages_for, slots_at
 from redraft.engine.request import Request
 from redraft.kernels.sampling import Reduced, Sampling, noise_offsets
 from redraft.models.config import ModelConfig
-from redraft.runner.logit_edits import Edits, edits_of
+from redraft.runner.logit_edits import Edits, edits_of, sampling_temperature
+from redraft.runner.self_conditioning import Conditioning
 
 
 class PackedStep(NamedTuple):
@@ -27,6 +28,10 @@ class PackedStep(NamedTuple):
     sampling: Floats | None = None  # [Sampling, scored rows]; None if every request is greedy
     with_entropy: bool = False  # whether any decoder reads entropy or margin
     edits: Edits | None = None  # by scored row
+    tempering: Floats | None = None  # [scored rows]: what logits are divided by. See `Read.temperature`
+    open: Floats | None = None  # [fed positions]: see `Roles`
+    adapted: Floats | None = None
+    conditioning: Conditioning | None = None
 
 
 def pack(canvases: Sequence[Canvas], spans: Sequence[Span], pages: Sequence[Sequence[int]]) -> PackedStep:
@@ -74,22 +79,46 @@ def pack_text(ids: Sequence[int], config: ModelConfig) -> PackedStep:
     """A finished text with every position scored, under the model's own attention."""
     length, positions = len(ids), np.arange(len(ids))
     grid = BlockGrid(length, 0) if config.attention == "full" else config.block_grid(length)
+    grid = CAUSAL if config.causal_context else grid
     span = Span(0, length, grid.end(positions).clip(max=length), positions, grid=grid)
     return pack([Canvas(ids, length, grid, 0)], [span], [range(pages_for(length))])
 
 
-def pack_requests(batch: Sequence[tuple[Request, Span]]) -> PackedStep:
+def pack_requests(
+    batch: Sequence[tuple[Request, Span]], conditioning: Conditioning | None = None
+) -> PackedStep:
     requests, spans = zip(*batch, strict=True)
     step = pack([request.canvas for request in requests], spans, [request.pages for request in requests])
+    config = requests[0].config
+    if config.causal_context:
+        adapted = [span if request.read.adapter else span._replace(open_from=None) for request, span in batch]
+        step = step._replace(open=open_rows(spans), adapted=open_rows(adapted), conditioning=conditioning)
     return step._replace(
         sampling=_sampling(batch),
+        tempering=_tempering(batch),
         with_entropy=any(request.decoder.needs_entropy for request in requests),
         edits=_edits(batch),
     )
 
 
+def open_rows(spans: Sequence[Span]) -> Floats | None:
+    """1 for each fed position that lies in an open window, if any does."""
+    if all(span.open_from is None for span in spans):
+        return None
+    firsts = (span.stop if span.open_from is None else span.open_from for span in spans)
+    rows = [np.arange(span.start, span.stop) >= first for span, first in zip(spans, firsts, strict=True)]
+    return np.concatenate(rows, dtype=np.float32)
+
+
+def _tempering(batch: Sequence[tuple[Request, Span]]) -> Floats | None:
+    if not any(request.read.temperature for request, _ in batch):
+        return None
+    temperatures = np.clip([request.read.temperature or 1 for request, _ in batch], 1e-20, 1e20)
+    return temperatures.astype(np.float32).repeat([len(span.rows) for _, span in batch])
+
+
 def _sampling(batch: Sequence[tuple[Request, Span]]) -> Floats | None:
-    if not any(request.options.temperature for request, _ in batch):
+    if not any(sampling_temperature(request) for request, _ in batch):
         return None
     return np.hstack([sampling_of(request, request.predicted(span)) for request, span in batch])
 
@@ -107,7 +136,7 @@ def sampling_of(request: Request, positions: Ints) -> Floats:
     options, canvas = request.options, request.canvas
     table = np.empty((len(Sampling._fields), len(positions)), np.float32)
     temperature, top_p, top_k, noise_offset = table
-    temperature[:], top_p[:] = min(options.temperature, 1e20), options.top_p
+    temperature[:], top_p[:] = sampling_temperature(request), options.top_p
     top_k[:] = min(options.top_k, 2**24)
     noise_offset[:] = noise_offsets(canvas.seed, positions, canvas.remasks[positions])
     return table

@@ -9,7 +9,7 @@ import numba
 import numpy as np
 
 from redraft.kernels import PAGE
-from redraft.kernels.cpu.pointwise import normalise, rotate
+from redraft.kernels.cpu.pointwise import inverse_rms, normalise, rotate
 from redraft.kernels.cpu.simd import (
     LANES,
     exp,
@@ -30,21 +30,22 @@ PAGES_AHEAD = 2
 
 @parallel_kernel
 def attend(
-    qkv, dim, query_scale, window, gains, eps, cos, sin,
+    qkv, heads, dim, query_scale, window, norms, rotation,
     pool, page_table, slots, block_starts, visible, ancestors, tiles, threads,
 ):  # fmt: skip
     """Norms, rotates and stores the fed positions' keys and values, then gives [positions, heads * dim].
 
-    `window` is 0 if there is none. `gains` are the query and key norms', empty if there are none.
+    `window` is 0 if there is none. `norms` is (the queries' gain, the keys', whether values are normed, eps),
+    and `rotation` a `Rotation`, flattened. An absent gain is empty.
     See `Span` for `block_starts`, `visible` and `ancestors`, and `packing.tiles_of` for `tiles`.
     """
     kv_heads = pool.shape[1]
-    group = qkv.shape[1] // (kv_heads * dim) - 2
+    group = heads // kv_heads
     queries = np.empty((kv_heads, len(qkv), group, dim), np.float32)
     out = np.empty((len(qkv), kv_heads * group * dim), np.float32)
     first_keys, scale = _first_keys(block_starts, window), query_scale / np.sqrt(dim)
     for thread in numba.prange(threads):
-        _rotate_and_store(qkv, scale, gains, eps, cos, sin, slots, thread, threads, queries, pool)
+        _rotate_and_store(qkv, scale, norms, rotation, slots, thread, threads, queries, pool)
     for thread in numba.prange(threads):
         _attend_tiles(queries, pool, page_table, first_keys, visible, ancestors, tiles, thread, threads, out)
     return out
@@ -80,38 +81,43 @@ def _value_at(pool, slot, kv_head, column):
 
 
 @numba.njit(error_model="numpy")
-def _rotate_and_store(qkv, query_scale, gains, eps, cos, sin, slots, thread, threads, queries, pool):
+def _rotate_and_store(qkv, query_scale, norms, rotation, slots, thread, threads, queries, pool):
     """One thread's share of the pairs of a position and a KV head."""
-    kv_heads, positions, group, dim = queries.shape
-    heads, flat = qkv.reshape(positions, (group + 2) * kv_heads, dim), pool.reshape(-1)
+    kv_heads, positions, _, dim = queries.shape
+    heads, flat = qkv.reshape(positions, qkv.shape[1] // dim, dim), pool.reshape(-1)
     scratch = np.empty((2, dim), np.float32)
     for item in range(
         positions * kv_heads * thread // threads, positions * kv_heads * (thread + 1) // threads
     ):
         row, kv_head = item // kv_heads, item % kv_heads
-        _store(heads, row, kv_head, query_scale, gains, eps, cos, sin, slots, scratch, queries, pool, flat)
+        _store(heads, row, kv_head, query_scale, norms, rotation, slots, scratch, queries, pool, flat)
 
 
 @loop
-def _store(heads, row, kv_head, query_scale, gains, eps, cos, sin, slots, scratch, queries, pool, flat):
+def _store(heads, row, kv_head, query_scale, norms, rotation, slots, scratch, queries, pool, flat):
     kv_heads, _, group, dim = queries.shape
+    query_gain, key_gain, norms_values, eps = norms
+    cos, sin, position_gains = rotation
+    if len(position_gains):
+        query_scale *= position_gains[row]
     normed, key = scratch[0], scratch[1]
     for member in range(group + 1):
         is_key = member == group
         x = heads[row, group * kv_heads + kv_head if is_key else kv_head * group + member]
-        if len(gains[0]):
-            normalise(x, gains[int(is_key)], eps, normed)
+        if len(key_gain):
+            normalise(x, key_gain if is_key else query_gain, eps, normed)
             x = normed
         scale = np.float32(1 if is_key else query_scale)
         rotate(x, cos[row], sin[row], scale, key if is_key else queries[kv_head, row, member])
     stored = flat[_key_at(pool, slots[row], kv_head) :]
     for at in range(dim):
         stored[at * PANEL] = stored_as(pool, key[at])
+    value = heads[row, heads.shape[1] - kv_heads + kv_head]  # the last heads, which may be the keys'
+    scale = inverse_rms(value, eps) if norms_values else np.float32(1)
     for column in range(0, dim, PANEL):
-        value = heads[row, (group + 1) * kv_heads + kv_head, column:]
-        stored = flat[_value_at(pool, slots[row], kv_head, column) :]
+        part, stored = value[column:], flat[_value_at(pool, slots[row], kv_head, column) :]
         for at in range(min(PANEL, dim - column)):
-            stored[at] = stored_as(pool, value[at])
+            stored[at] = stored_as(pool, part[at] * scale)
 
 
 @numba.njit(error_model="numpy")

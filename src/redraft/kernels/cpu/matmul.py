@@ -5,6 +5,7 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
+from redraft.kernels.cpu.coded_tile import coded_tile, is_coded
 from redraft.kernels.cpu.simd import (
     BFLOAT16,
     BFLOAT16_DOT,
@@ -34,7 +35,7 @@ def activations_for(x, panels, lines):
 
 @overload(activations_for)
 def _activations_for(x, panels, lines):
-    if lines != types.none:
+    if lines != types.none and not is_coded(panels, lines):
         # Without VNNI, pairs of products are summed in 16 bits, which 8 by 8 bits could overflow.
         levels = 127 if BYTE_DOT or panels.dtype == types.int8 else 63
         return lambda x, panels, lines: _quantized(x, lines.shape[2], levels)
@@ -183,6 +184,13 @@ def _choose_tile(rows, steps, x, weights, sums, ahead, lines, x_sums, panel, row
         line, x_sum = (lines, panel * groups * 2 * PANEL, 2 * PANEL), (x_sums, row * groups, groups)
         integer_tile(rows, steps // groups, x, weights, sums, ahead, line, x_sum, groups)
 
+    def of_codes(rows, steps, x, weights, sums, ahead, lines, x_sums, panel, row):
+        groups = lines.shape[2]
+        line = lines, panel * groups * 2 * PANEL, 2 * PANEL
+        coded_tile(rows, steps // groups, x, weights, sums, ahead, line, groups)
+
+    if is_coded(weights[0], lines):
+        return of_codes
     return of_floats if lines == types.none else of_integers
 
 

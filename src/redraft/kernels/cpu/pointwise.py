@@ -18,11 +18,16 @@ def rms_norm(x, gain, eps):
 
 
 @loop
-def normalise(x, gain, eps, out):
+def inverse_rms(x, eps):
     squares = np.float32(0)
     for at in range(len(x)):
         squares += x[at] * x[at]
-    scale = np.float32(1 / np.sqrt(squares / len(x) + eps))
+    return np.float32(1 / np.sqrt(squares / len(x) + eps))
+
+
+@loop
+def normalise(x, gain, eps, out):
+    scale = inverse_rms(x, eps)
     for at in range(len(x)):
         out[at] = x[at] * scale * gain[at]
 

@@ -28,10 +28,13 @@ class Family:
     switches: Json = field(default_factory=dict)  # config keys, with the one value we implement
     autoregressive: bool = False  # and so without a mask token, unless its config names one
 
+    mask_token: str | None = None  # if its tokenizer does not name it
     end_of_turn: str
     end_of_text: str | None = None  # if its configs fail to declare it
     template_options: Json = field(default_factory=dict)
     threshold: float = 0.9  # the authors' setting for threshold decoding
+    # Their own decoder, if it is not that, from the config and generation_config.json.
+    decoder: Callable[[ModelConfig, Json], str | None] = lambda config, generation: None
 
     # Members of a family can differ in ways that their configs do not show. See checkpoint/evidence.py.
     unstated: dict[str, str] = field(default_factory=dict)  # trait -> its choices, for asking the user

@@ -11,7 +11,8 @@ from redraft.checkpoint.model_loader import read_tensors
 from redraft.checkpoint.weights import Weights
 from redraft.decoding.canvas import Ints
 from redraft.models.drafter import Drafter
-from redraft.models.transformer import MLP, Layer
+from redraft.models.feed_forward import MLP
+from redraft.models.transformer import Layer
 from redraft.training.drafter.batch import TargetParts
 
 OUTPUT_DEVIATION = 0.02

@@ -103,9 +103,8 @@ def test_attention_over_scattered_pages_equals_the_plain_one(dtype, dim, qk_norm
         qkv = torch.randn(fed, 10 * dim)
         [rotation] = layer_rotations(config, rope_frequencies(config), torch.arange(fed), PLAIN)
         expected = PLAIN.attend(module, qkv, rotation, plain.for_step(spans, pages)[0])
-        ours = CpuOps().attend(
-            module, qkv.numpy(), [each.numpy() for each in rotation], fast.for_step(spans, pages)[0]
-        )
+        [rotation] = layer_rotations(config, rope_frequencies(config), torch.arange(fed), CpuOps())
+        ours = CpuOps().attend(module, qkv.numpy(), rotation, fast.for_step(spans, pages)[0])
         assert relative_error(ours, expected.float()) < error
     for pool in (plain, fast):
         pool.copy(np.array([130, 40]), np.array([3, 161]))

@@ -155,7 +155,7 @@ def test_bfloat16_checkpoints_stay_bfloat16_with_float32_logits(family, tmp_path
     ("family", "config", "tensors", "message"),
     [
         ("sdar", {"model_type": "gpt2"}, None, "'gpt2' is not supported"),
-        ("sdar", {"rope_scaling": {"type": "yarn"}}, None, "yarn"),
+        ("sdar", {"rope_scaling": {"type": "longrope"}}, None, "longrope"),
         ("sdar", {"intermediate_size": 81}, None, "has shape"),
         ("sdar", {"hidden_act": "gelu"}, None, "hidden_act"),
         ("sdar", {"quantization_config": {"quant_method": "awq"}}, None, r"quantised \(awq\)"),

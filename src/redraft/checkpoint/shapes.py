@@ -9,8 +9,8 @@ from redraft.checkpoint.checkpoint import ASSETS, Checkpoint, with_traits
 from redraft.checkpoint.model_loader import published_shapes
 from redraft.checkpoint.tokenizer import Tokenizer
 from redraft.checkpoint.weights import RandomWeights
-from redraft.models.config import ModelConfig, MoEConfig
-from redraft.models.families import FAMILIES
+from redraft.models.config import ModelConfig, MoEConfig, Yarn
+from redraft.models.families import FAMILIES, Json
 from redraft.utils.settings import require_known
 
 SHAPE_PREFIX = "random:"
@@ -31,10 +31,49 @@ LLADA2_MINI = ModelConfig(
         groups=8, top_groups=4, scale=2.5,
     ),
 )  # fmt: skip
+NEMOTRON_8B = ModelConfig(
+    vocab_size=131_072, hidden_size=4096, layers=34, heads=32, kv_heads=8, head_dim=128, mlp_width=14_336,
+    context=262_144, norm_eps=1e-5, rope_theta=1_000_000, rotary_dim=128,
+    rope_stretch=Yarn(16, 16_384, llama_4_scaling_beta=0.1),
+)  # fmt: skip
+ILLADA_8B = replace(
+    LLADA_8B, vocab_size=155_136, kv_heads=8, mlp_width=14_336, context=8192, rope_theta=10_000, tied=True
+)
+SDAR_30B = ModelConfig(
+    vocab_size=151_936, hidden_size=2048, layers=48, heads=32, kv_heads=4, head_dim=128, mlp_width=6144,
+    context=32_768, norm_eps=1e-6, rope_theta=1_000_000, rotary_dim=128,
+    moe=MoEConfig(frozenset(range(48)), experts=128, top_k=8, width=768, normalise=True),
+)  # fmt: skip
+# Its layers differ, so it is given as its family reads it.
+DIFFUSION_GEMMA_26B: Json = {
+    "vocab_size": 262_144, "hidden_size": 2816, "num_hidden_layers": 30, "num_attention_heads": 16,
+    "num_key_value_heads": 8, "num_global_key_value_heads": 2, "intermediate_size": 2112, "num_experts": 128,
+    "top_k_experts": 8, "moe_intermediate_size": 704, "sliding_window": 1024, "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 262_144,
+}  # fmt: skip
+DIFFUSION_GEMMA_SMALL = DIFFUSION_GEMMA_26B | {
+    "hidden_size": 1408, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 4,
+    "num_global_key_value_heads": 1, "intermediate_size": 1056, "moe_intermediate_size": 352,
+}  # fmt: skip
+
+
+def _of_family(model_type: str, shape: ModelConfig) -> tuple[str, ModelConfig]:
+    return model_type, replace(shape, **FAMILIES[model_type].traits)
+
+
+def _diffusion_gemma(text_config: Json) -> tuple[str, ModelConfig]:
+    return "diffusion_gemma", FAMILIES["diffusion_gemma"].configure({"text_config": text_config})
+
+
 SHAPES = {
     "llada-8b": ("llada", LLADA_8B),
     "dream-7b": ("Dream", DREAM_7B),
     "llada2-mini": ("llada2_moe", LLADA2_MINI),
+    "diffusiongemma-26b": _diffusion_gemma(DIFFUSION_GEMMA_26B),
+    "nemotron-8b": _of_family("nemotron_labs_diffusion", NEMOTRON_8B),
+    "fast-dllm-v2-7b": _of_family("Fast_dLLM_Qwen", replace(DREAM_7B, context=32_768)),
+    "illada-8b": ("illada", ILLADA_8B),
+    "sdar-30b-a3b": _of_family("sdar_moe", SDAR_30B),
     # Cut down for a CPU.
     "llada-small": (
         "llada",
@@ -43,6 +82,7 @@ SHAPES = {
         ),
     ),
     "llada2-mini-3": ("llada2_moe", replace(LLADA2_MINI, layers=3)),
+    "diffusiongemma-small": _diffusion_gemma(DIFFUSION_GEMMA_SMALL),
 }
 
 
@@ -52,6 +92,6 @@ def open_shape(name: str, **traits: Any) -> tuple[Checkpoint, RandomWeights]:
     model_type, config = SHAPES[name.removeprefix(SHAPE_PREFIX)]
     family, folder = FAMILIES[model_type], ASSETS / "tiny"
     tokenizer = Tokenizer.load(folder)
-    config = with_traits(config, traits | {"mask_id": tokenizer.mask_id})
-    checkpoint = Checkpoint(name, folder, family, config, tokenizer, stop_ids=(0,), record={})
+    config = with_traits(config, traits | {"mask_id": None if config.uniform_noise else tokenizer.mask_id})
+    checkpoint = Checkpoint(name, folder, family, config, tokenizer, (0,), {}, family.decoder(config, {}))
     return checkpoint, RandomWeights(published_shapes(config, family.names), torch.bfloat16)

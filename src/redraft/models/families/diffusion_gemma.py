@@ -19,6 +19,10 @@ from redraft.models.families.standard import (
 DEFAULTS = {
     "head_dim": 256, "global_head_dim": 512, "sliding_window": 512, "final_logit_softcapping": 30.0,
     "tie_word_embeddings": True,
+    "rope_parameters": {
+        "sliding_attention": {"rope_theta": 10_000.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
 }  # fmt: skip
 # generation_config.json's keys, and the decoder's.
 SAMPLER_KEYS = {"max_denoising_steps": "steps"} | {

@@ -11,7 +11,7 @@ def _shape(raw: Json) -> ModelConfig:
     every, dense = raw.get("decoder_sparse_step", 1), raw.get("mlp_only_layers") or []
     moe = MoEConfig(
         layers=frozenset(range(every - 1, raw["num_hidden_layers"], every)) - set(dense),
-        experts=raw["num_experts"],
+        experts=raw.get("num_local_experts") or raw["num_experts"],  # the first is transformers 5's name
         top_k=raw["num_experts_per_tok"],
         width=raw["moe_intermediate_size"],
         normalise=raw.get("norm_topk_prob", False),

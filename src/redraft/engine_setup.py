@@ -5,10 +5,18 @@ from pathlib import Path
 
 import torch
 
+from redraft.checkpoint.adapter import Adapter
 from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.checkpoint.draft_adapter import (
+    choose_draft_adapter,
+    is_draft_adapter,
+    takes_draft_adapter,
+    with_draft_adapter,
+)
 from redraft.checkpoint.drafter import choose_drafter
+from redraft.checkpoint.model_loader import published_shapes
 from redraft.checkpoint.shard import Shard
-from redraft.checkpoint.weights import StoredWeights, Weights
+from redraft.checkpoint.weights import RandomWeights, StoredWeights, Weights
 from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.engine import Engine
 from redraft.engine.scheduler import Scheduler
@@ -30,7 +38,8 @@ class EngineSettings:
     device: str | torch.device | None = None
     dtype: str | torch.dtype = "auto"
     quantize: Mode | None = None
-    drafter: str | Path | None = "auto"  # the packaged one, where it fits the weights
+    adapter: str | Path | None = None  # a PEFT LoRA
+    drafter: str | Path | None = "auto"  # the checkpoint's draft adapter, or the packaged drafter if it fits
     tensor_parallel: int = 1
     kv_tokens: int | None = None
     max_batch: int = 64
@@ -42,39 +51,53 @@ class EngineSettings:
         check_range(self, "tensor_parallel kv_tokens max_batch", 1)
 
 
-def build_engine(
-    checkpoint: Checkpoint, settings: EngineSettings, weights: Weights | None = None
-) -> tuple[Engine, RunnerConfig]:
+def plan_runner(checkpoint: Checkpoint, settings: EngineSettings) -> RunnerConfig:
     """Whatever can be refused without the checkpoint's weights is, before they are downloaded."""
-    config, device = checkpoint.config, pick_device(settings.device)
-    method, ranks = choose_method(checkpoint.stored_as, settings.quantize), settings.tensor_parallel
+    config, names, device = checkpoint.config, checkpoint.family.names, pick_device(settings.device)
+    adapter, draft_adapter = _open_adapters(checkpoint, settings)
+    method, shard = choose_method(checkpoint.stored_as, settings.quantize), Shard(0, settings.tensor_parallel)
     if unmet := method.unmet_need(device):
         raise RedraftError(unmet)
     require(
-        ranks == 1 or settings.drafter in ("auto", "none", None),
+        shard.ranks == 1 or draft_adapter or settings.drafter in ("auto", "none", None),
         "a drafter needs the whole model on one device; leave drafter or tensor_parallel unset",
     )
-    Shard(0, ranks).check(config)
-
-    def plan(stored: torch.dtype) -> RunnerConfig:
-        dtype = _pick_dtype(settings.dtype, stored, device, settings.fused)
-        return RunnerConfig(
-            config,
-            checkpoint.family.names,
-            device,
-            dtype,
-            method,
-            settings.kv_tokens,
-            settings.max_batch,
-            settings.fused,
-        )
-
+    shard.check(config)
+    planned = RunnerConfig(
+        with_draft_adapter(checkpoint, draft_adapter) if draft_adapter else config,
+        names,
+        device,
+        _pick_dtype(settings, checkpoint, checkpoint.declared_dtype, device),
+        method,
+        settings.kv_tokens,
+        settings.max_batch,
+        settings.fused,
+        adapter=adapter,
+        draft_adapter=draft_adapter,
+    )
     if not checkpoint.downloaded:
-        replace(plan(checkpoint.declared_dtype), shard=Shard(0, ranks)).pool_size()
-    stored_drafter = choose_drafter(settings.drafter if ranks == 1 else None, checkpoint)
-    weights = weights or StoredWeights(checkpoint.with_weights().folder, method.prequantized)
-    runner_config, drafter = plan(weights.dtype), None
+        replace(planned, shard=shard).pool_size()
+        planned.adapted(RandomWeights(published_shapes(config, names), planned.dtype))
+    return planned
+
+
+def prepare_loading(
+    checkpoint: Checkpoint, settings: EngineSettings, planned: RunnerConfig, weights: Weights | None = None
+) -> tuple[RunnerConfig, Weights]:
+    """Downloads and opens the weights, unless they are given, and settles the dtype by them."""
+    weights = weights or StoredWeights(checkpoint.with_weights().folder)
+    return replace(planned, dtype=_pick_dtype(settings, checkpoint, weights.dtype, planned.device)), weights
+
+
+def build_engine(
+    checkpoint: Checkpoint, settings: EngineSettings, weights: Weights | None = None
+) -> tuple[Engine, RunnerConfig]:
+    planned, ranks = plan_runner(checkpoint, settings), settings.tensor_parallel
+    drafts_apart = ranks == 1 and not takes_draft_adapter(checkpoint)
+    stored_drafter = choose_drafter(settings.drafter if drafts_apart else None, checkpoint)
+    runner_config, weights = prepare_loading(checkpoint, settings, planned, weights)
     runner: ModelRunner | TensorParallelRunner
+    drafter = None
     if ranks > 1:
         runner = TensorParallelRunner(runner_config, weights, ranks)
     else:
@@ -82,27 +105,41 @@ def build_engine(
         if stored_drafter:
             drafter = runner_config.load_drafter(stored_drafter.load(checkpoint), weights, runner)
             drafter.digest = stored_drafter.digest
-    shares = settings.prefix_cache and config.attention == "block_causal"
+    shares = settings.prefix_cache and checkpoint.config.attention == "block_causal"
     scheduler = Scheduler(
         runner.kv_tokens,
         settings.max_batch,
-        STEP_TOKENS[device.type],
+        STEP_TOKENS[planned.device.type],
         CACHED_PREFIXES * shares,
         runner.copy_slots,
     )
     return Engine(runner, scheduler, drafter), runner_config
 
 
+def _open_adapters(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Adapter | None, Adapter | None]:
+    """The one to merge, and the one for drafts."""
+    merged, drafter = settings.adapter, settings.drafter
+    if merged is not None and is_draft_adapter(merged, checkpoint):
+        require(drafter in ("auto", merged), f"{merged} is a draft adapter, so leave drafter unset")
+        merged, drafter = None, merged
+    return (
+        None if merged is None else Adapter.open(merged),
+        choose_draft_adapter(drafter, checkpoint) if takes_draft_adapter(checkpoint) else None,
+    )
+
+
 def _pick_dtype(
-    asked: str | torch.dtype, stored: torch.dtype, device: torch.device, fused: bool
+    settings: EngineSettings, checkpoint: Checkpoint, stored: torch.dtype, device: torch.device
 ) -> torch.dtype:
     """Activations never go to float16, where real models overflow. CPU kernels can hold weights so."""
-    name = str(asked).removeprefix("torch.")
+    name = str(settings.dtype).removeprefix("torch.")
     require_known(name, ["auto", *DTYPES], "dtype")
-    holds_float16 = fused and has_cpu_kernels(device)
+    holds_float16 = settings.fused and has_cpu_kernels(device)
     if name != "auto":
         require(name != "float16" or holds_float16, f"float16 overflows on {device}; use bfloat16 or float32")
         return DTYPES[name]
+    if stored == torch.float16 and checkpoint.stored_as.prequantized and device.type == "cuda":
+        return torch.bfloat16  # float32 would give up the tensor cores, for less than quantising has lost
     return (
         stored if stored == torch.bfloat16 or (stored == torch.float16 and holds_float16) else torch.float32
     )

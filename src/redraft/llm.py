@@ -71,7 +71,13 @@ class LLM:
 
     @property
     def drafter_digest(self) -> str | None:
-        return self.engine.drafter.digest if self.engine.drafter else None
+        drafter = self.engine.drafter or self._runner_config.draft_adapter
+        return drafter.digest if drafter else None
+
+    @property
+    def adapter_digest(self) -> str | None:
+        adapter = self._runner_config.adapter
+        return adapter.digest if adapter else None
 
     def close(self) -> None:
         """Frees the model's memory and ends any processes that hold it. Later calls are refused."""
@@ -144,6 +150,7 @@ class LLM:
         """Takes a checkpoint of the same architecture, or all of its tensors by their published names.
 
         The old weights stay until the new ones are whole. Running requests go on under the new ones.
+        An adapter applies to them as it did to the old.
         """
         weights = TensorWeights(source) if isinstance(source, Mapping) else self._stored_weights(source)
 

@@ -25,9 +25,9 @@ class Worker:
     """Keeps its batch running from one turn to the next."""
 
     def load(self, settings: dict[str, Any]) -> tuple[Any, ...]:
-        self.llm = LLM(**settings)
+        self.llm = llm = LLM(**settings)
         self.active: dict[int, Request] = {}
-        return self.llm.dtype, self.llm.device, self.llm.max_batch, self.llm.machine, self.llm.drafter_digest
+        return llm.dtype, llm.device, llm.max_batch, llm.machine, llm.drafter_digest, llm.adapter_digest
 
     def reset_prefix_cache(self) -> None:
         self.llm.reset_prefix_cache()
@@ -72,10 +72,13 @@ class Cluster:
         settings["model"] = (
             str(self.checkpoint.folder.resolve()) if Path(model).expanduser().is_dir() else model
         )
-        if (drafter := settings.get("drafter")) and Path(drafter).expanduser().is_dir():
-            settings["drafter"] = str(Path(drafter).expanduser().resolve())
+        for key in ("drafter", "adapter"):
+            if (name := settings.get(key)) and Path(name).expanduser().is_dir():
+                settings[key] = str(Path(name).expanduser().resolve())
         loading = [worker.load.remote(settings) for worker in self.workers]
-        self.dtype, self.device, self.max_batch, self.machine, self.drafter_digest = _get(loading)[0]
+        self.dtype, self.device, self.max_batch, self.machine, self.drafter_digest, self.adapter_digest = (
+            _get(loading)[0]
+        )
 
     def reset_prefix_cache(self) -> None:
         _get([worker.reset_prefix_cache.remote() for worker in self.workers])

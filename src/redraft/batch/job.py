@@ -52,6 +52,7 @@ class BatchJob:
         return (
             model_identity(llm.checkpoint)
             | {"dtype": str(llm.dtype).removeprefix("torch."), "quantize": llm.quantize}
+            | {"the adapter": llm.adapter_digest}
             | settings_identity(options, ignoring=("prefix_cache",))
             | {"decoder": str(parse_decoder(options.decoder or llm.decoder))}
             | {"the rows": digest([row.fields for row in self.rows])}
@@ -68,7 +69,7 @@ class BatchJob:
 
     def version_1_identities(self, with_answer: bool = False) -> list[object]:
         """How Redraft 0.1.0 may have described this job. Its `generate` kept a row's answer in the prompt."""
-        prompts = self._version_1_prompts(with_answer)
+        prompts = [] if self.llm.adapter_digest else self._version_1_prompts(with_answer)
         return version_1.describe_job(self.llm, self.options, prompts, self.rows) if prompts else []
 
     def asks_as_version_1(self, index: int, with_answer: bool = False) -> bool:

@@ -12,9 +12,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from redraft.checkpoint.checkpoint import ASSETS, Checkpoint
-from redraft.checkpoint.hub import Repository
+from redraft.checkpoint.hub import find_folder
 from redraft.checkpoint.identity import weights_digest
-from redraft.data.formats import HUB_ID
 from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import Quantized, quantize
 from redraft.models.drafter import Drafter
@@ -35,13 +34,7 @@ class StoredDrafter:
 
     @classmethod
     def open(cls, name: str | Path) -> "StoredDrafter":
-        folder = Path(name).expanduser()
-        if not folder.is_dir():
-            require(
-                isinstance(name, str) and HUB_ID.fullmatch(name),
-                f"no drafter {str(name)!r}; give a folder, a hub id, auto or none",
-            )
-            folder = Repository(str(name)).fetch([CONFIG_FILE, WEIGHTS_FILE], with_bar=True)
+        folder = find_folder(name, "drafter", [CONFIG_FILE, WEIGHTS_FILE])
         config = read_json(folder / CONFIG_FILE)
         require(config, f"{name} has no {CONFIG_FILE}; make a drafter with redraft train --objective drafter")
         require(

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from redraft.errors import RedraftError, one_line
+from redraft.data.formats import HUB_ID
+from redraft.errors import RedraftError, one_line, require
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,21 @@ class Repository(NamedTuple):
             f"{self.id} is not a folder and cannot be downloaded ({one_line(cause)}); check the name and the "
             "connection, or try the embedded model tiny (--model tiny), which needs no download"
         )
+
+
+def find_folder(name: str | Path, what: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:
+    """A folder, or a hub id's files. The id may be followed by a folder within it, and then by @revision."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    path, _, revision = str(name).partition("@")
+    parts = path.split("/")
+    hub_id, within = "/".join(parts[:2]), parts[2:]
+    require(
+        isinstance(name, str) and HUB_ID.fullmatch(hub_id) and ".." not in within,
+        f"no {what} {str(name)!r}; give a folder or a hub id",
+    )
+    needed, optional = (["/".join([*within, file]) for file in files] for files in (needed, optional))
+    return Repository(hub_id, revision or None).fetch(needed, optional, with_bar=True).joinpath(*within)
 
 
 def cached_id(folder: Path) -> str | None:

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from redraft.checkpoint.weights import Part, Weights
 from redraft.errors import require
 
 
-class TensorWeights:
+class TensorWeights(Weights):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         """By the names that the checkpoint's files give them."""
         for name, tensor in tensors.items():
@@ -25,5 +26,5 @@ class TensorWeights:
         """Another process must not be sent to this one's GPU for them."""
         return TensorWeights, ({name: tensor.cpu() for name, tensor in self.tensors.items()},)
 
-    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
+    def read_into(self, target: Tensor, name: str, part: Part = ()) -> None:
         target.copy_(self.tensors[name][part])

@@ -1,30 +1,42 @@
 """Sources of weights: a checkpoint's safetensors files, or a random generator."""
 
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from redraft.errors import RedraftError, require
+from redraft.kernels.quantization import Encoded
 from redraft.utils.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
 
-class Weights(Protocol):
+Part = tuple[slice, ...]
+
+
+class Weights(ABC):
+    """Tensors by their published names. One that is stored quantised has its unquantised name and shape."""
+
     shapes: Mapping[str, tuple[int, ...]]
     dtype: torch.dtype
+    encoded_bits: Mapping[str, float] = {}  # for each weight of the tensors that `read_encoded` gives
 
-    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None: ...
+    @abstractmethod
+    def read_into(self, target: Tensor, name: str, part: Part = ()) -> None: ...
+
+    def read_encoded(self, name: str, part: Part = ()) -> Encoded | None:
+        """As it is stored, if that is quantised and the kernels can multiply it."""
+        return None
 
 
-class StoredWeights:
+class StoredWeights(Weights):
     def __init__(self, folder: Path, prequantized: bool = False) -> None:
         self.folder, self.prequantized = folder, prequantized
         self.shapes: Mapping[str, tuple[int, ...]] = {}
@@ -47,7 +59,7 @@ class StoredWeights:
         """Another process opens the files for itself."""
         return StoredWeights, (self.folder, self.prequantized)
 
-    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
+    def read_into(self, target: Tensor, name: str, part: Part = ()) -> None:
         path, file = self._files[name]
         # Only through a mapping does safetensors read less than the whole tensor.
         target.copy_(safe_open(path, "pt").get_slice(name)[part] if part else file.get_tensor(name))
@@ -63,13 +75,13 @@ class StoredWeights:
         self.shapes = {other: shape for other, shape in self.shapes.items() if other != name}
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Seeded by name, so that the values do not depend on the order of loading."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, seed: int = 0) -> None:
         self.shapes, self.dtype, self.seed = shapes, dtype, seed
 
-    def read_into(self, target: Tensor, name: str, part: tuple[slice, ...] = ()) -> None:
+    def read_into(self, target: Tensor, name: str, part: Part = ()) -> None:
         if part:
             self.read_into(whole := target.new_empty(self.shapes[name]), name)
             target.copy_(whole[part])

@@ -54,8 +54,9 @@ class ModelFlags:
         str | None, Option(help=f"A hub id, a folder, tiny or tiny-base.  [default: {DEFAULT_MODEL}]")
     ] = None
     revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
+    adapter: Annotated[str | None, Option(help="A PEFT LoRA for the model: a folder or a hub id.")] = None
     drafter: Annotated[
-        str | None, Option(help="A folder, a hub id or none.  [default: the packaged one, where it fits]")
+        str | None, Option(help="A folder, a hub id or none.  [default: the model's own, if it has one]")
     ] = None
     device: Device = None
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto"

@@ -56,6 +56,19 @@ class Quantized(NamedTuple):
         return (groups if self.offsets is None else groups.add_(self.offsets[..., None])).flatten(-2)
 
 
+class Encoded(NamedTuple):
+    """A linear module's quantised weight, and what its inputs must go through to meet it."""
+
+    weight: Quantized
+    rotated: bool = False  # by `hadamard_rotate`
+    # [columns], or [experts, columns]: the input that each column multiplies. Padding repeats some.
+    column_order: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Encoded":
+        order = None if self.column_order is None else self.column_order.to(device)
+        return Encoded(self.weight.map(lambda part: part.to(device)), self.rotated, order)
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     """The reverse of `Quantized.unpacked_codes`."""
     low, high = codes.to(torch.uint8).unflatten(-1, (-1, GROUP)).chunk(2, dim=-1)

@@ -7,6 +7,9 @@ from importlib.util import find_spec
 import torch
 from torch import nn
 
+from redraft.checkpoint.adapted_weights import AdaptedWeights
+from redraft.checkpoint.adapter import Adapter
+from redraft.checkpoint.draft_adapter import WithDraftAdapter
 from redraft.checkpoint.model_loader import build_empty, load_model, read_tensors
 from redraft.checkpoint.shard import WHOLE, Shard
 from redraft.checkpoint.weights import RandomWeights, Weights
@@ -40,6 +43,8 @@ class RunnerConfig:
     max_batch: int
     fused: bool
     shard: Shard = WHOLE
+    adapter: Adapter | None = None
+    draft_adapter: Adapter | None = None
 
     @property
     def activations(self) -> torch.dtype:
@@ -66,13 +71,17 @@ class RunnerConfig:
         require(0 < tokens <= room, f"{device} has room for the KV of {room} tokens; use fewer kv_tokens")
         return tokens
 
+    def adapted(self, weights: Weights) -> Weights:
+        weights = AdaptedWeights(weights, self.adapter, self.names) if self.adapter else weights
+        return WithDraftAdapter(weights, self.draft_adapter) if self.draft_adapter else weights
+
     def load_model(self, weights: Weights) -> Transformer:
         """Frozen, and in the form that this back end applies."""
         finish = partial(self._finish, weights)
         model = load_model(
             self.config,
             self.names,
-            weights,
+            self.adapted(weights),
             self.device,
             self.dtype,
             finish,
@@ -95,7 +104,7 @@ class RunnerConfig:
         if target.model.config.tied:
             head = target.model.embedding.weight.detach()
         else:
-            [head] = read_tensors(self.config, self.names, weights, ["head.weight"], self.dtype)
+            [head] = read_tensors(self.config, self.names, self.adapted(weights), ["head.weight"], self.dtype)
         with torch.device("meta"):
             common_head = Head(head.shape[1], len(drafter.vocabulary))
         common_head.load_state_dict({"weight": head[drafter.vocabulary]}, assign=True)
@@ -119,7 +128,7 @@ class RunnerConfig:
             module.fold_offset()
         if not isinstance(module, Projection):
             return module
-        method = self.method.at(path)
+        method = UNQUANTIZED if ".adapter_" in path else self.method.at(path)
         return method.pack(module) if self.packs else method.load(module, self.activations)
 
     def _remedy(self, config: ModelConfig, free: float) -> str:

@@ -11,8 +11,10 @@ from redraft.decoding.commit_rules import CommitRule, Entropy, Factor, Hierarchi
 from redraft.decoding.decoder import Decoder, Prediction, Read, Steps, or_most_confident
 from redraft.decoding.dream import Dream
 from redraft.decoding.edit import Edit
+from redraft.decoding.entropy_bound import EntropyBound
 from redraft.decoding.rdd import RDD
 from redraft.decoding.redraft import Redraft
+from redraft.decoding.reshape import Reshape
 from redraft.decoding.registry import DECODERS, available_decoders, find_decoder
 from redraft.decoding.saber import Saber
 from redraft.decoding.spd import SPD
@@ -22,8 +24,9 @@ from redraft.utils.settings import build, check_range, check_types
 
 __all__ = [
     "DECODERS", "RDD", "SPD", "Autoregressive", "Canvas", "CommitRule", "Decoder", "Dream", "Edit", "Entropy",
-    "Factor", "Hierarchical", "Prediction", "Read", "Redraft", "Saber", "Speculative", "Steps", "Threshold",
-    "Vanilla", "available_decoders", "check_range", "check_types", "or_most_confident", "parse_decoder",
+    "EntropyBound", "Factor", "Hierarchical", "Prediction", "Read", "Redraft", "Reshape", "Saber",
+    "Speculative", "Steps", "Threshold", "Vanilla", "available_decoders", "check_range", "check_types",
+    "or_most_confident", "parse_decoder",
 ]  # fmt: skip
 
 

@@ -13,7 +13,11 @@ class Autoregressive(Decoder):
     name = "autoregressive"
     causal = True
 
-    def fill(self, canvas: Canvas, block: range) -> Steps:
-        position = np.array(block)
-        prediction = yield Read(block, position)
-        canvas.commit(position, prediction.tokens, prediction.confidence)
+    def decode(self, canvas: Canvas) -> Steps:
+        for at in range(canvas.start, canvas.limit):
+            window, position = range(at, at + 1), np.array([at])
+            prediction = yield Read(window, position, attention="causal", shift=True)
+            canvas.commit(position, prediction.tokens, prediction.confidence)
+            canvas.final = window.stop
+            if canvas.holds_stop(window):
+                return

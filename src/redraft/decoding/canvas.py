@@ -1,3 +1,4 @@
+import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -6,6 +7,7 @@ from numpy.typing import NDArray
 
 from redraft.decoding.constraint import Constraint
 from redraft.decoding.grid import BlockGrid
+from redraft.decoding.traits import ModelTraits
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -29,9 +31,14 @@ class Canvas:
         anchored: bool = False,
         suffix: Sequence[int] = (),
         constraint: Constraint | None = None,
+        model: ModelTraits | None = None,
+        max_tokens: int | None = None,
+        temperature: float = 0.0,
     ) -> None:
         self.prompt_length, self.length, self.grid = len(prompt), length, grid
         self.answer_end = length - len(suffix)
+        self.limit = len(prompt) + max_tokens if max_tokens else self.answer_end  # the answer is cut here
+        self.model, self.temperature = model or ModelTraits(), temperature
         self.mask_id, self.stop_ids, self.seed = mask_id, frozenset(stop_ids), seed
         self.anchored = anchored  # see `Decoder.anchor`
         self.constraint = constraint
@@ -51,7 +58,7 @@ class Canvas:
         self.final = len(prompt)  # tokens below this are beyond any revision or rollback
         self.fallbacks = self.rollbacks = 0
 
-        self.may_draft = True  # the engine's word on whether drafts can pay in the present batch
+        self.free_rows = math.inf  # the engine's word on how many positions a forward can feed at no cost
         # Of the latest step's draft tree: the nodes confirmed, and the best guess that was refused.
         self.path: list[int] = []
         self.rejected: list[int] = []
@@ -75,6 +82,14 @@ class Canvas:
         return range(
             max(self.grid.start(position), self.start), min(self.grid.end(position), self.answer_end)
         )
+
+    def window_from(self, position: int) -> range:
+        """A block's length of positions, on the grid or off it."""
+        return range(position, min(position + self.grid.size, self.answer_end))
+
+    def takes_seed(self, position: int) -> bool:
+        """For a window that starts here. After causal text, any window is a block of its own."""
+        return self.model.seeded and (self.model.causal_context or self.grid.start(position) == position)
 
     def blocks_back(self, block: range, count: int) -> int:
         """The start of the generated block that lies `count` before `block`, or of the first."""

@@ -11,11 +11,10 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from redraft.decoding.canvas import Canvas, Floats, Ints
+from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.constraint import Constraint
-from redraft.decoding.decoder import Decoder, Prediction, Read, Steps
+from redraft.decoding.decoder import Decoder, Prediction, Read, Steps, seed_read
 from redraft.decoding.proposal import Guess
 
 
@@ -32,7 +31,7 @@ class ConstrainedDecoding:
     def steps(self) -> Steps:
         """Each round makes at least one more token final, so any decoder comes to an end."""
         canvas, constraint = self.canvas, self.constraint
-        self._settle(constraint.opening(self._room()))
+        self._settle(constraint.opening(canvas.limit - canvas.final))
         while not constraint.ended and self._room():
             forced = [] if constraint.complete else (yield from self._follow_decoder())
             if not forced and self.valid_end == canvas.start:
@@ -60,9 +59,10 @@ class ConstrainedDecoding:
                 answer = yield asked
 
     def _decode_one_token(self) -> Steps:
-        position = np.array([self.valid_end])
-        prediction = yield self._restricted(Read(self.canvas.block_at(self.valid_end), position))
-        self.canvas.commit(position, prediction.tokens, prediction.confidence)
+        canvas, at = self.canvas, self.valid_end
+        read = seed_read(canvas, at) if canvas.takes_seed(at) else Read(canvas.block_at(at), np.array([at]))
+        prediction = yield self._restricted(read)
+        canvas.commit(read.positions, prediction.tokens, prediction.confidence)
         self.constraint.append(int(prediction.tokens[0]))
 
     def _check_canvas(self) -> bool:
@@ -88,7 +88,7 @@ class ConstrainedDecoding:
         entry = int(read.positions.searchsorted(self.valid_end))
         if self.constraint.ended or read.positions[entry : entry + 1].tolist() != [self.valid_end]:
             return read
-        return read._replace(allowed={entry: self.constraint.allowed()})
+        return read._replace(allowed={**(read.allowed or {}), entry: self.constraint.allowed()})
 
     def _screened(self, read: Read, prediction: Prediction) -> Prediction:
         """The draft is the canvas with the prediction written over it."""
@@ -103,12 +103,12 @@ class ConstrainedDecoding:
             kept = positions[staying]
             draft[kept] = canvas.tokens[kept]
             end = self._draft_end(draft[start : positions[-1] + 1])
-            prediction = _overwritten(prediction, staying, canvas.tokens[kept], canvas.confidence[kept])
+            prediction = prediction.overwritten(staying, canvas.tokens[kept], canvas.confidence[kept])
 
         if self.constraint.ended or end > positions[-1]:
             return prediction
         invalid = positions >= end
-        return _overwritten(prediction, invalid, prediction.tokens[invalid], 0)
+        return prediction.overwritten(invalid, prediction.tokens[invalid], 0)
 
     def _draft_end(self, draft: Ints) -> int:
         tokens = draft.tolist()
@@ -128,16 +128,3 @@ class ConstrainedDecoding:
 
     def _room(self) -> int:
         return self.canvas.answer_end - self.valid_end
-
-
-def _overwritten(
-    prediction: Prediction, entries: NDArray[np.bool_], tokens: Ints, confidence: Floats | float
-) -> Prediction:
-    """A copy in which `entries` predict `tokens`, as surely by every measure as `confidence` says."""
-    values = {"tokens": tokens, "top_tokens": tokens, "confidence": confidence, "top_confidence": confidence}
-    if len(prediction.entropy):
-        values |= {"margin": confidence, "entropy": -np.log(np.maximum(confidence, 1e-38))}
-    columns = {name: getattr(prediction, name).copy() for name in values}
-    for name, column in columns.items():
-        column[entries] = values[name]
-    return prediction._replace(**columns)

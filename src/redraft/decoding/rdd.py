@@ -44,6 +44,7 @@ class RDD(Decoder):
                 budget -= 1
                 factor = self.factor if self.recovery_factor is None else self.recovery_factor
                 self.reopen(canvas, range(window.start, block.start))
+                yield from self.seed(canvas, window)
                 yield from self.anchor(canvas, window)
             else:
                 chosen = or_most_confident(passed, confidence, canvas)

@@ -11,8 +11,10 @@ from redraft.decoding.commit_rules import Entropy, Factor, Hierarchical, Thresho
 from redraft.decoding.decoder import Decoder
 from redraft.decoding.dream import Dream
 from redraft.decoding.edit import Edit
+from redraft.decoding.entropy_bound import EntropyBound
 from redraft.decoding.rdd import RDD
 from redraft.decoding.redraft import Redraft
+from redraft.decoding.reshape import Reshape
 from redraft.decoding.saber import Saber
 from redraft.decoding.spd import SPD
 from redraft.decoding.speculative import Speculative
@@ -33,11 +35,13 @@ DECODERS: dict[str, type[Decoder]] = {
         Dream,
         Saber,
         Edit,
+        Reshape,
         SPD,
         RDD,
         Redraft,
         Autoregressive,
         Speculative,
+        EntropyBound,
     )
 }
 

@@ -47,24 +47,37 @@ class Span(NamedTuple):
         return starts if self.open_from is None else np.minimum(starts, self.open_from)
 
 
-def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool) -> Span:
+def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, whole_blocks: bool = False) -> Span:
     """From the first block whose input has changed, which is exact.
 
     So the prompt, or a finished block's final tokens, ride along with the next block's first forward,
-    and a rollback needs no invalidation of its own.
+    and a rollback needs no invalidation of its own. `whole_blocks` is for routers that see a block at once.
     """
     grid, rows = CAUSAL if read.attention else canvas.grid, _rows(read, shift)
     start = 0 if cache == "none" else min(grid.start(canvas.unchanged), int(rows[0]))
+    start = grid.start(start) if whole_blocks else start
     stop, open_from = min(grid.end(int(rows[-1])), canvas.length), None
     if read.attention == "open":
         start, stop, open_from = min(start, read.window.start), read.window.stop, read.window.start
     prefill_stop = grid.end(start + PREFILL_TOKENS - 1)
     if cache != "none" and prefill_stop <= min(rows[0], open_from or stop):
-        stop, rows = prefill_stop, rows[:0]
+        stop, rows, open_from = prefill_stop, rows[:0], None
     visible = np.minimum(grid.end(np.arange(start, stop)), stop)
     if open_from is not None:
         visible[open_from - start :] = stop
     return Span(start, stop, visible, rows, None, grid, open_from)
+
+
+def sub_block_span(canvas: Canvas, read: Read, shift: bool) -> Span | None:
+    """Fast-dLLM v2's dual cache: the sub-block attends to the rest of its block as that was last computed.
+
+    While the sub-block's first position is a mask, the whole block must be fed instead.
+    """
+    part = read.sub_block
+    if not part or canvas.masked[part.start]:
+        return None
+    visible = np.full(len(part), min(canvas.grid.end(part.start), canvas.length))
+    return Span(part.start, part.stop, visible, _rows(read, shift), None, canvas.grid)
 
 
 def with_tree(span: Span, tree: DraftTree) -> Span:

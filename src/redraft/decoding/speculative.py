@@ -4,21 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from redraft.decoding.canvas import Canvas, Floats, Ints
-from redraft.decoding.constrained_drafts import (
-    MOST_MASKED_NODES,
-    copy_within,
-    node_masks,
-    opening_within,
-    verify,
-)
+from redraft.decoding.canvas import Canvas
+from redraft.decoding.constrained_drafts import copy_within, opening_within
 from redraft.decoding.copying import copy_from_context
-from redraft.decoding.decoder import Decoder, Read, Steps
+from redraft.decoding.decoder import Decoder, Steps, quiet
 from redraft.decoding.proposal import Guess, Proposal, likeliest_tree, revised_guess
-from redraft.decoding.tree import MOST_NODES, ROOT, DraftTree
+from redraft.decoding.self_speculation import SelfSpeculation
+from redraft.decoding.traits import ModelTraits
+from redraft.decoding.tree import MOST_NODES, DraftTree
+from redraft.decoding.verifying import check, has_ended
+from redraft.errors import require
 from redraft.utils.settings import check_range, check_types
 
 MOST_FORCED_SLOTS = 3  # with more of its slots taken, a drafter has too few left to pay for its pass
+FREE_ROWS_NEEDED = 4  # with fewer for each, a batch's slowest request gains less than drafting costs it
 
 
 @dataclass(frozen=True)
@@ -26,21 +25,38 @@ class Speculative(Decoder):
     """Drafts the next tokens, checks them all in one forward, and keeps those that the model agrees with.
 
     So the text is `autoregressive`'s, at any temperature. The first guess is copied from the context.
-    A drafter, if there is one, revises it in `passes` passes.
+    A drafter, if there is one, revises it in `passes` passes. A diffusion model drafts for itself instead.
     """
 
     name = "speculative"
-    causal = True
     follows_constraint = True
     rows: int = 23  # the most draft tokens in a forward
     adaptive: bool = True  # only as many of them as pay for their time
     passes: int = 1
     hybrid: bool = True  # a later pass sees the last one's tokens blended with the mask, as in SPD
+    # For a diffusion model:
+    threshold: float = quiet(0.0)  # the confidence at which a draft's token is written. 0 takes one step
+    adapter: bool = quiet(True)  # whether drafts use the model's draft adapter, if it has one
 
     def __post_init__(self) -> None:
         check_types(self)
         check_range(self, "rows", 0, MOST_NODES)
         check_range(self, "passes", 0, 8)
+        check_range(self, "threshold", 0, 1)
+
+    def for_model(self, model: ModelTraits) -> Decoder:
+        if model.autoregressive:
+            require(
+                self.threshold == Speculative.threshold,
+                "threshold is for a diffusion model that drafts for itself; leave it out of speculative",
+            )
+            return self
+        require(
+            (self.rows, self.passes, self.hybrid) == (Speculative.rows, Speculative.passes, Speculative.hybrid),
+            "this model drafts for itself, so rows, passes and hybrid do not apply; "
+            "set the draft's length with block_size",
+        )
+        return SelfSpeculation(self.threshold, self.adapter and bool(model.draft_adapter))
 
     @property
     def adapts(self) -> bool:
@@ -51,48 +67,25 @@ class Speculative(Decoder):
         return self.passes
 
     def decode(self, canvas: Canvas) -> Steps:
-        allowed = None
-        if constraint := canvas.constraint:
-            canvas.append_forced(constraint.opening(canvas.answer_end - canvas.final))
-            allowed = {0: constraint.allowed()}
-        tree = DraftTree()  # the first forward has the prompt to read
+        constraint = canvas.constraint
+        if constraint:
+            canvas.append_forced(constraint.opening(canvas.limit - canvas.final))
+        tree, allowed = DraftTree(), constraint and constraint.allowed()  # the first forward reads the prompt
         while True:
-            start = canvas.final
-            window = range(start, start + 1 + max(tree.depths, default=0))
-            tokens, confidence, *_ = yield Read(window, np.array([start]), tree, allowed=allowed)
-
-            # A row for the root, and one for each node that the engine found room for.
-            forced = self.accept(canvas, tree.first(len(tokens) - 1), tokens, confidence)
-            ended = not canvas.stop_ids.isdisjoint([int(canvas.tokens[canvas.final - 1]), *forced])
-            if ended or canvas.final + len(forced) == canvas.answer_end:
+            forced = yield from check(canvas, tree, allowed, "step")
+            if has_ended(canvas, forced):
                 canvas.append_forced(forced)
                 return
-            allowed = {0: constraint.allowed()} if constraint else None
-            tree = yield from self.draft(canvas, forced, allowed[0] if allowed else None)
+            allowed = constraint and constraint.allowed()
+            tree = yield from self.draft(canvas, forced, allowed)
             canvas.append_forced(forced)
-            if constraint and constraint.alters_samples and allowed:
-                tree = tree.first(MOST_MASKED_NODES)
-                allowed |= node_masks(tree, constraint)
-
-    def accept(self, canvas: Canvas, tree: DraftTree, tokens: Ints, confidence: Floats) -> list[int]:
-        """Writes the confirmed drafts and the model's own next token. Returns those forced after it."""
-        if canvas.constraint:
-            verdict = verify(tree, tokens.tolist(), confidence.tolist(), canvas, canvas.constraint)
-            path, forced = verdict.path, verdict.forced
-            canvas.accept(path, np.array(verdict.tokens), np.array(verdict.confidence, np.float32))
-        else:
-            path, forced = tree.accepted(tokens.tolist(), canvas.stop_ids), []
-            rows = [0, *(node + 1 for node in path)]
-            canvas.accept(path, tokens[rows], confidence[rows])
-        canvas.rejected = tree.best_branch(path[-1] if path else ROOT)
-        return forced
 
     def draft(
         self, canvas: Canvas, forced: list[int], allowed: bytes | None
     ) -> Generator[Guess, Any, DraftTree]:
         """For what follows `forced`. The model has not seen those, so the drafter is shown them."""
         size = min(self.rows, canvas.answer_end - canvas.final - len(forced) - 1)
-        if not size or (self.adaptive and not canvas.may_draft):
+        if not size or (self.adaptive and canvas.free_rows <= FREE_ROWS_NEEDED):
             return DraftTree()
         text = canvas.tokens[: canvas.final]
         if canvas.constraint and allowed:

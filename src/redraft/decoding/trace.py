@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,8 +34,12 @@ class Snapshot:
     def step(self, read: Read, prediction: Prediction) -> Step:
         canvas = self.canvas
         rollback = canvas.rollbacks > self.rollbacks
+        start = read.window.start if read.attention else canvas.grid.start(read.window.start)
+        start = max(start - rollback * canvas.grid.size, self.start)
+        checked = read.tree is not None
+        if checked:  # a draft that lay on the canvas is written only now
+            self.masked[read.window.start :] = True
         # A speculative step adds the model's own token after the drafts that it read.
-        start = max(canvas.grid.start(read.window.start) - rollback * canvas.grid.size, self.start)
         window = slice(start, max(read.window.stop, canvas.final))
         confidence = np.where(canvas.masked, None, canvas.confidence)  # type: ignore[call-overload]
         # A tree of drafts has several rows for a position, and only the canvas knows which one was kept.
@@ -51,6 +55,24 @@ class Snapshot:
             remasked=np.flatnonzero(~self.masked & canvas.masked).tolist(),
             rollback=rollback,
             fallback=canvas.fallbacks > self.fallbacks,
-            accepted=canvas.accepted,
-            rejected=list(canvas.rejected),
+            accepted=canvas.accepted if checked else 0,
+            rejected=list(canvas.rejected) if checked else [],
         )
+
+
+class Recorder:
+    """Keeps a step for each denoising forward, and one for the latest forward of any role."""
+
+    def __init__(self, canvas: Canvas) -> None:
+        self.canvas, self._before = canvas, Snapshot(canvas)
+        self.steps: list[Step] = []
+        self.latest: Step | None = None
+
+    def record(self, read: Read, prediction: Prediction) -> None:
+        self.latest = step = self._before.step(read, prediction)
+        if read.role == "step":
+            self.steps.append(step)
+        elif read.role == "check" and read.tree and self.steps:
+            self.steps[-1] = replace(self.steps[-1], accepted=step.accepted, rejected=step.rejected)
+        if read.role != "aside":
+            self._before = Snapshot(self.canvas)

@@ -16,6 +16,14 @@ class DraftTree:
     chances: list[float] = field(default_factory=list)  # that the target accepts the path to the node
     ancestors: list[int] = field(default_factory=list)  # as bits, the node's own among them
 
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> "DraftTree":
+        """A single draft."""
+        tree = cls()
+        for parent, token in enumerate(tokens, ROOT):
+            tree.add(parent, token, 1.0)
+        return tree
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -46,7 +46,7 @@ class Draft:
 
 
 def draft_of(request: Request, tokenizer: Tokenizer) -> Draft:
-    output, step = request.output, request.trace[-1] if request.trace else None
+    output, step = request.output, request.latest_step
     if output.finish_reason:
         text, starts, pending = output.text, output.starts[: len(output.token_ids)], list[Pending]()
         ending: Ending | None = _final_ending(output)
@@ -96,7 +96,7 @@ def _pending(
 ) -> tuple[list[Pending], Ending | None]:
     canvas, output = request.canvas, request.output
     # An autoregressive model has no masks: what it has not written is not there.
-    reach = canvas.final if request.config.mask_id is None else request.read.window.stop
+    reach = canvas.final if request.config.autoregressive else request.read.window.stop
     first, end = canvas.prompt_length + settled, min(reach, canvas.prompt_length + output.limit)
     lead_in = min(settled, LONGEST_CHARACTER - 1)  # a character may have begun in the settled tokens
     tokens = [None if canvas.masked[at] else int(canvas.tokens[at]) for at in range(first - lead_in, end)]

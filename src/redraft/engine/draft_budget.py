@@ -13,7 +13,6 @@ from redraft.engine.request import Request
 # No device of the kind multiplies more rows than this in the time that it takes to read the weights.
 MOST_FREE_ROWS = {"cpu": 32, "mps": 64, "cuda": 512}
 UNHIDDEN_SHARE = 0.2  # of a row's time, such as its attention, which reading the weights never hides
-FREE_ROWS_NEEDED = 4
 FAIRNESS, SETTLING_STEPS = 4, 8
 RANKS = np.arange(MOST_NODES + 1)
 
@@ -52,10 +51,10 @@ class DraftBudget:
         """Now and then, ever more seldom, it drafts regardless, or a slow start would never be corrected."""
         return self.rounds.bit_count() <= 1
 
-    def allows_drafts(self, requests: int) -> bool:
-        """With fewer free rows for each, a batch's slowest request gains less than drafting costs it."""
+    def free_rows_each(self, requests: int) -> float:
+        """A request that runs alone slows no other, so only its own gain limits its drafts."""
         free_rows = self.target.most_free_rows if self.probing else self.target.free_rows
-        return requests == 1 or requests * FREE_ROWS_NEEDED < free_rows
+        return free_rows / requests if requests > 1 else math.inf
 
     def allows_drafter(self, requests: int, passes: int) -> bool:
         if self.probing or math.isinf(self.drafter.fastest):

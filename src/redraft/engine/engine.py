@@ -112,10 +112,10 @@ class Engine:
 
     def _advance(self, batch: Batch, outcomes: list[Prediction | Exception]) -> None:
         self.budget.rounds += any(request.decoder.adapts for request, _ in batch)
-        may_draft, moves = self.budget.allows_drafts(len(batch)), []
+        free_rows, moves = self.budget.free_rows_each(len(batch)), []
         try:
             for (request, span), outcome in zip(batch, outcomes, strict=True):
-                request.canvas.may_draft = may_draft
+                request.canvas.free_rows = free_rows
                 if isinstance(outcome, Exception):
                     self._fail(request, outcome)
                 else:

@@ -5,9 +5,10 @@ from numbers import Integral
 from typing import NamedTuple
 
 from redraft.checkpoint.checkpoint import Checkpoint
-from redraft.decoding import parse_decoder
+from redraft.decoding import Decoder
 from redraft.decoding.grid import BlockGrid
 from redraft.engine.options import Options
+from redraft.engine.suitability import choose_decoder, routing_block
 from redraft.errors import require
 from redraft.models.config import ModelConfig
 
@@ -20,10 +21,11 @@ class Extent(NamedTuple):
     length: int  # of the canvas: whole blocks, unless a suffix fixes where the answer ends
     grid: BlockGrid
     suffix: list[int]
+    decoder: Decoder
 
 
 def measure(
-    prompt: Sequence[int], options: Options, checkpoint: Checkpoint, one_block: bool = False
+    prompt: Sequence[int], options: Options, checkpoint: Checkpoint, default: Decoder | None = None
 ) -> Extent:
     """Refuses a prompt that the model cannot read, or that leaves too little room."""
     config = checkpoint.config
@@ -31,7 +33,7 @@ def measure(
     for name in ("logit_bias", "stop_token_ids"):
         if ids := getattr(options, name):
             check_token_ids(list(ids), config, f"the token ids in {name}")
-    check_decoder(options, checkpoint)
+    decoder = choose_decoder(options, checkpoint, default)
     require(
         not options.suffix or config.attention == "full", "suffix needs a bidirectional model, such as LLaDA"
     )
@@ -40,23 +42,25 @@ def measure(
         "the features cache is for bidirectional models; this one's own cache is exact, so leave cache unset",
     )
     suffix = checkpoint.tokenizer.encode_reply(options.suffix) if options.suffix else []
-    room = config.context - len(prompt) - len(suffix)
+    context = config.context - config.context % (routing_block(config) or 1)
+    room = context - len(prompt) - len(suffix)
     require(
         room > 0,
         f"the prompt's {len(prompt) + len(suffix)} tokens leave no room for an answer in the model's "
-        f"context of {config.context}; shorten the prompt",
+        f"context of {context}; shorten the prompt",
     )
     max_tokens = options.max_tokens or min(DEFAULT_MAX_TOKENS[config.attention], room)
     require(
         max_tokens <= room,
         f"the prompt's {len(prompt) + len(suffix)} tokens plus max_tokens={max_tokens} exceed the model's "
-        f"context of {config.context}; shorten the prompt or lower max_tokens",
+        f"context of {context}; shorten the prompt or lower max_tokens",
     )
+    one_block = decoder.whole_answer and config.attention == "full"
     block_size = options.block_size or (max_tokens if one_block else config.block_size)
-    grid = config.block_grid(len(prompt), min(block_size, config.context))
+    grid = config.block_grid(len(prompt), min(block_size, context))
     end = len(prompt) + max_tokens
-    length = end + len(suffix) if suffix else min(grid.end(end - 1), config.context)
-    return Extent(max_tokens, length, grid, suffix)
+    reach = max(grid.end(end - 1), end + decoder.overhang(grid.size))
+    return Extent(max_tokens, end + len(suffix) if suffix else min(reach, context), grid, suffix, decoder)
 
 
 def pool_slots_per_position(config: ModelConfig) -> int:
@@ -65,23 +69,6 @@ def pool_slots_per_position(config: ModelConfig) -> int:
     It holds each layer's output as well as its KV, and a GPU can spare only a third of the pool's size.
     """
     return 3 * (1 + -(-config.layers * config.hidden_size // config.kv_width))
-
-
-def check_decoder(options: Options, checkpoint: Checkpoint) -> None:
-    config, decoder = checkpoint.config, parse_decoder(options.decoder or checkpoint.default_decoder)
-    block_size = options.block_size or config.block_size
-    if config.mask_id is None:
-        require(
-            not decoder.revises,
-            f"{checkpoint.name} is autoregressive, and {decoder.name} needs a diffusion model: name one, "
-            'such as the embedded one (--model tiny, or LLM("tiny")), or leave decoder unset',
-        )
-        require(block_size == 1, f"{checkpoint.name} is autoregressive, so leave block_size unset")
-    require(
-        not decoder.causal or (config.shift and config.attention == "block_causal" and block_size == 1),
-        f"{decoder.name} is for autoregressive models, and {checkpoint.name} decodes blocks; "
-        "leave decoder unset",
-    )
 
 
 def check_token_ids(ids: Sequence[int], config: ModelConfig, what: str = "token ids") -> None:

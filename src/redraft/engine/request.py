@@ -4,18 +4,19 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from redraft.checkpoint.checkpoint import Checkpoint
-from redraft.decoding import Decoder, parse_decoder
+from redraft.decoding import Decoder
 from redraft.decoding.canvas import Canvas, Ints
 from redraft.decoding.constrained import ConstrainedDecoding
 from redraft.decoding.decoder import Prediction, Read, Steps
 from redraft.decoding.grid import CAUSAL, BlockGrid
 from redraft.decoding.proposal import Guess, Proposal
-from redraft.decoding.spans import Span, bidirectional_span, block_causal_span
-from redraft.decoding.trace import Snapshot, Step
+from redraft.decoding.spans import Span, bidirectional_span, block_causal_span, sub_block_span
+from redraft.decoding.trace import Recorder, Step
 from redraft.engine.extent import measure, pool_slots_per_position
 from redraft.engine.options import Options
 from redraft.engine.output import Output
@@ -23,6 +24,7 @@ from redraft.engine.pages import slots_at
 from redraft.engine.prompt import ChatIds, constraint_of, tools_of
 from redraft.engine.reply import read_reply
 from redraft.engine.result import Alternatives, Result
+from redraft.engine.suitability import routing_block, traits_of
 from redraft.engine.top_logprobs import TopLogprobs
 from redraft.errors import require
 
@@ -35,11 +37,13 @@ class Request:
     ) -> None:
         require(options.n == 1, "this gives one answer; leave n unset, or use generate or chat")
         self.config = config = checkpoint.config
+        max_tokens, length, grid, suffix, self.decoder = measure(prompt, options, checkpoint, default)
+        if config.edit_tokens and not self.decoder.uses_edit_tokens:  # it would take them for text
+            banned = dict.fromkeys(config.edit_tokens, -100.0)
+            options = replace(options, logit_bias=banned | (options.logit_bias or {}))
         self.options, self.is_chat, self.tools = options, isinstance(prompt, ChatIds), tools_of(options)
-        self.decoder = parse_decoder(options.decoder or default)
         whole = self.decoder.whole_answer and config.attention == "full"
         self.cache = options.cache or ("none" if whole else "dual")
-        max_tokens, length, grid, suffix = measure(prompt, options, checkpoint, whole)
         stop_ids = {*(() if options.ignore_eos else checkpoint.stop_ids), *options.stop_token_ids}
         self.canvas = Canvas(
             prompt,
@@ -51,12 +55,14 @@ class Request:
             anchored=config.shift and config.attention == "full" and self.cache in ("prefix", "dual"),
             suffix=suffix,
             constraint=constraint_of(prompt, options, checkpoint),
+            model=traits_of(config),
+            max_tokens=max_tokens,
+            temperature=options.temperature,
         )
         self.output = Output(checkpoint.tokenizer, stop_ids, options.stop, max_tokens, prompt)
         self._output_end = len(prompt)  # the position up to which the output has been given the final tokens
         self._top_logprobs = TopLogprobs(self.canvas, options.top_logprobs)
-        self.trace: list[Step] | None = [] if options.trace else None
-        self._snapshot = Snapshot(self.canvas) if options.trace else None
+        self._recorder = Recorder(self.canvas) if options.trace else None
 
         self.steps = self.forwards = self.draft_forwards = self.positions_fed = self.cached_tokens = 0
         self.pages: list[int] = []  # its share of the KV pool, which is its own only while it runs
@@ -88,9 +94,27 @@ class Request:
 
     def next_span(self) -> Span:
         canvas, read, cache, shift = self.canvas, self.read, self.cache, self.config.shift
-        if read.attention or self.config.attention == "block_causal":
-            return block_causal_span(canvas, read, cache, shift)
-        return bidirectional_span(canvas, read, cache, shift, refresh=read.window != self._cached_window)
+        cached = read.window == self._cached_window
+        if not read.attention and self.config.attention == "full":
+            return bidirectional_span(canvas, read, cache, shift, refresh=not cached)
+        whole_blocks = bool(routing_block(self.config))
+        # A block-causal model's cache is exact, unless the request itself asks for the dual one.
+        approximates = cached and self.options.cache == "dual" and not whole_blocks
+        span = sub_block_span(canvas, read, shift) if approximates else None
+        return span or block_causal_span(canvas, read, cache, shift, whole_blocks)
+
+    @property
+    def temperature(self) -> float:
+        """Of the present read."""
+        return self.options.temperature if self.read.temperature is None else self.read.temperature
+
+    @property
+    def trace(self) -> list[Step] | None:
+        return self._recorder.steps if self._recorder else None
+
+    @property
+    def latest_step(self) -> Step | None:
+        return self._recorder.latest if self._recorder else None
 
     @property
     def shares_prefixes(self) -> bool:
@@ -113,11 +137,11 @@ class Request:
             math.isfinite(prediction.top_confidence.sum()),
             "the model's output is not finite; check its weights",
         )
-        self.steps += 1
+        self.steps += read.role == "step"
         self.drafter_helped = False
         self._resume(prediction)
         self._record(span, read, prediction)
-        self._extend_output()
+        self._extend_output(read)
 
     def revise(self, proposal: Proposal) -> None:
         """An empty proposal tells the decoder to do without the drafter."""
@@ -137,7 +161,7 @@ class Request:
 
     def _keep_kv(self, span: Span, read: Read) -> None:
         if read.keep_kv and read.attention != "open":
-            self.canvas.unchanged, self._cached_window = span.stop, read.window
+            self.canvas.unchanged, self._cached_window = span.stop, read.window if len(span.rows) else None
         else:
             self.canvas.unchanged, self._cached_window = min(span.stop, read.window.start), None
 
@@ -151,7 +175,13 @@ class Request:
         if isinstance(asked, Guess):
             self.guess = asked
             return
+        if self.config.causal_context and not asked.attention:
+            asked = asked._replace(attention="open")
         self.read = asked
+        require(
+            not asked.attention or not routing_block(self.config),
+            "this model routes whole blocks to its experts, and this decoder feeds others; use another",
+        )
         require(
             not asked.attention or self.cache != "features",
             "the features cache keeps to the model's own attention, and this decoder does not; use another",
@@ -163,17 +193,18 @@ class Request:
     def _record(self, span: Span, read: Read, prediction: Prediction) -> None:
         if self.options.top_logprobs:
             self._top_logprobs.note(self.predicted(span, read), prediction)
-        if self._snapshot and self.trace is not None:
-            scored = read._replace(positions=self.predicted(span, read))
-            self.trace.append(self._snapshot.step(scored, prediction))
-            self._snapshot = Snapshot(self.canvas)
+        if self._recorder:
+            self._recorder.record(read._replace(positions=self.predicted(span, read)), prediction)
 
-    def _extend_output(self) -> None:
+    def _extend_output(self, read: Read) -> None:
         canvas, output = self.canvas, self.output
         output.extend(canvas.tokens[self._output_end : canvas.final].tolist())
         self._output_end = canvas.final
-        # As published, a free decoder finishes its block even after an end token.
+        # As published, a free decoder finishes its block even after an end token, unless the model is
+        # seeded. Then it ends at once, but for the one step that Nemotron takes after any seed.
+        cuts_block = self.config.seeded and (read.role == "step" or not self.config.causal_context)
         self.done |= output.hit_stop_string or bool(canvas.constraint and output.finish_reason)
+        self.done |= cuts_block and output.finish_reason == "stop"
         self.ended = time.perf_counter()
 
     def logprobs(self, start: int, stop: int) -> list[float]:

@@ -15,9 +15,9 @@ class TopLogprobs:
     def note(self, positions: Ints, prediction: Prediction) -> None:
         """After the decoder's step. An entry was committed if the canvas holds its token and confidence."""
         canvas = self.canvas
-        committed = (canvas.tokens[positions] == prediction.tokens) & (
-            canvas.confidence[positions] == prediction.confidence
-        )
+        held, confidence = canvas.tokens[positions], canvas.confidence[positions]
+        committed = (held == prediction.tokens) & (confidence == prediction.confidence)
+        committed |= (held == prediction.top_tokens) & (confidence == prediction.top_confidence)
         for entry in np.flatnonzero(committed):
             tokens, logprobs = prediction.alternatives[entry, :, : self.count].tolist()
             position = int(positions[entry])

@@ -27,6 +27,8 @@ from redraft.runner.model_runner import ModelRunner
 GOLDEN = Path(__file__).parent / "golden"
 BENCHMARKS = Path(__file__).parents[2] / "shared" / "benchmarks"  # other people's data, so it may be absent
 FAMILIES = ["llada", "llada_moe", "llada2_moe", "dream", "sdar", "a2d_qwen3"]
+SEEDED = ["nemotron", "fast_dllm_v2"]
+ALL_FAMILIES = [*FAMILIES, *SEEDED, "diffusion_gemma"]
 DECODERS = [
     "vanilla:steps=3",
     "threshold:threshold=0.8",

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from redraft import LLM, Options, RedraftError
+from redraft.decoding.speculative import FREE_ROWS_NEEDED
 from redraft.decoding.tree import ROOT, DraftTree
 from redraft.engine.draft_budget import DraftBudget
 from support import GOLDEN, random_llama, random_prompts, run
@@ -131,7 +132,7 @@ def test_the_draft_is_as_long_as_rows_are_cheap(llama, free_rows, requests, chec
         request.read = request.read._replace(tree=tree)
     spans = [span for _, span in budget.add_drafts([(request, request.next_span()) for request in batch])]
     assert sum(len(span.tree or ()) for span in spans) in checked
-    assert budget.allows_drafts(requests) == (requests < 8)
+    assert (budget.free_rows_each(requests) > FREE_ROWS_NEEDED) == (requests < 8)
     for seconds, pays in [(5.0, False), (0.02, requests < 64)]:
         budget.drafter.observe(requests, seconds)
         assert budget.allows_drafter(requests, 1) == pays

@@ -15,7 +15,7 @@ from redraft.checkpoint.tokenizer_files import load_pretrained
 from redraft.errors import RedraftError, require
 from redraft.utils.files import read_json
 
-MASK_NAMES = ("<|mask|>", "<|mdm_mask|>", "<|MASK|>")
+MASK_NAMES = ("<|mask|>", "<|mdm_mask|>", "<|MASK|>", "|<MASK>|", "<[MASK]>")
 # Put inside a control token that a user typed, this stops it from matching. The normalizer, which runs
 # after that matching, takes it out again. Unicode reserves both characters for such internal use.
 BREAK = "\ufdd0\ufdd1"

@@ -71,13 +71,13 @@ def _start_backend(source: ModelFlags, decoder: str | None, replicas: int, max_q
 def _check_before_loading(source: ModelFlags, decoder: str) -> None:
     from redraft.checkpoint.checkpoint import describe_checkpoint
     from redraft.checkpoint.shapes import SHAPE_PREFIX
-    from redraft.engine.extent import check_decoder
     from redraft.engine.options import parse_options
+    from redraft.engine.suitability import choose_decoder
 
     options, model = parse_options({"decoder": decoder}), source.model or DEFAULT_MODEL
     if not model.startswith(SHAPE_PREFIX):
         traits = {key: getattr(source, key) for key in ("revision", "block_size", "attention", "grid")}
-        check_decoder(options, describe_checkpoint(model, **traits))
+        choose_decoder(options, describe_checkpoint(model, **traits))
 
 
 def _start_worker(source: ModelFlags, decoder: str | None, max_queue: int, device: str | None) -> "Worker":

@@ -14,8 +14,8 @@ from redraft.decoding.edit import Edit
 from redraft.decoding.entropy_bound import EntropyBound
 from redraft.decoding.rdd import RDD
 from redraft.decoding.redraft import Redraft
-from redraft.decoding.reshape import Reshape
 from redraft.decoding.registry import DECODERS, available_decoders, find_decoder
+from redraft.decoding.reshape import Reshape
 from redraft.decoding.saber import Saber
 from redraft.decoding.spd import SPD
 from redraft.decoding.speculative import Speculative

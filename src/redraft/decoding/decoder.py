@@ -57,10 +57,19 @@ class Prediction(NamedTuple):
     alternatives: Floats = UNREAD
 
     def overwritten(
-        self, entries: NDArray[np.bool_], tokens: Ints, confidence: Floats | float, entropy: float | None = None
+        self,
+        entries: NDArray[np.bool_],
+        tokens: Ints,
+        confidence: Floats | float,
+        entropy: float | None = None,
     ) -> "Prediction":
         """A copy in which `entries` predict `tokens`, as surely by every measure as `confidence` says."""
-        values = {"tokens": tokens, "top_tokens": tokens, "confidence": confidence, "top_confidence": confidence}
+        values = {
+            "tokens": tokens,
+            "top_tokens": tokens,
+            "confidence": confidence,
+            "top_confidence": confidence,
+        }
         if len(self.entropy):
             surprise = -np.log(np.maximum(confidence, 1e-38))
             values |= {"margin": confidence, "entropy": surprise if entropy is None else entropy}
@@ -158,7 +167,9 @@ def quiet(default: Any) -> Any:
 
 def seed_read(canvas: Canvas, position: int) -> Read:
     attention: Literal["causal"] | None = "causal" if canvas.model.causal_context else None
-    return Read(range(position, position + 1), np.array([position]), None, attention, shift=True, role="aside")
+    return Read(
+        range(position, position + 1), np.array([position]), None, attention, shift=True, role="aside"
+    )
 
 
 def or_most_confident(chosen: NDArray[np.bool_], confidence: Floats, canvas: Canvas) -> Chosen:

@@ -66,7 +66,9 @@ class EntropyBound(Decoder):
 
             accepted = self.accept(prediction.entropy)
             tokens = np.where(accepted, self.sampled(canvas, prediction), self.noise(canvas, len(block)))
-            confidence = np.where(tokens == prediction.tokens, prediction.confidence, prediction.top_confidence)
+            confidence = np.where(
+                tokens == prediction.tokens, prediction.confidence, prediction.top_confidence
+            )
             canvas.commit(positions, tokens, confidence)
             canvas.withdraw(positions[~accepted])
             canvas.show(positions, tokens, 1)

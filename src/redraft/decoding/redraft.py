@@ -48,7 +48,9 @@ class Redraft(Decoder):
             blocks = self.in_flight(canvas, width)
             start, stop = canvas.final, blocks[-1].stop
             active = np.arange(start, stop)
-            tokens, confidence, top_tokens, top_confidence, *_ = yield Read(range(blocks[0].start, stop), active)
+            tokens, confidence, top_tokens, top_confidence, *_ = yield Read(
+                range(blocks[0].start, stop), active
+            )
             masked, age = canvas.masked[start:stop].copy(), age + 1
             changed = (masked | (tokens != canvas.tokens[start:stop])).nonzero()[0]
             first_change = start + int(changed[0]) if len(changed) else stop
@@ -104,6 +106,8 @@ class Redraft(Decoder):
     def in_flight(self, canvas: Canvas, width: int) -> list[range]:
         """No block opens after a drafted end token."""
         blocks = [canvas.block_at(canvas.final)]
-        while len(blocks) < width and blocks[-1].stop < canvas.answer_end and not canvas.holds_stop(blocks[-1]):
+        while (
+            len(blocks) < width and blocks[-1].stop < canvas.answer_end and not canvas.holds_stop(blocks[-1])
+        ):
             blocks.append(canvas.block_at(blocks[-1].stop))
         return blocks

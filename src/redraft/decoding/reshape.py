@@ -43,13 +43,17 @@ class Reshape(Decoder):
             before, masked = canvas.tokens[active], canvas.masked[active]
             post_steps += not (masked & original).any()
             last = post_steps == self.max_post_steps or step + 1 == MOST_STEPS
-            plain = dict.fromkeys(range(len(active)), all_but(canvas.model.edit_tokens, canvas)) if last else None
+            plain = (
+                dict.fromkeys(range(len(active)), all_but(canvas.model.edit_tokens, canvas)) if last else None
+            )
             sampled, sampled_confidence, top, top_confidence, *_ = yield Read(block, active, allowed=plain)
 
             filled = masked if last else self.unmask(sampled_confidence, masked, original, step)
             edited = ~masked & (top_confidence > self.edit_threshold) & (top != before)
             tokens = np.select([filled, edited], [sampled, top], before)
-            confidence = np.select([filled, edited], [sampled_confidence, top_confidence], canvas.confidence[active])
+            confidence = np.select(
+                [filled, edited], [sampled_confidence, top_confidence], canvas.confidence[active]
+            )
             if not last:
                 yield from self.leave_loop(canvas, block, active, tokens, confidence, seen)
 
@@ -70,7 +74,7 @@ class Reshape(Decoder):
     def leave_loop(
         self, canvas: Canvas, block: range, active: Ints, tokens: Ints, confidence: Floats, seen: set[bytes]
     ) -> Generator[Read, Any, None]:
-        """If the step would repeat a state, a changed position gets another token, in a forward of its own."""
+        """If the step would repeat a state, a changed position gets another token, in one more forward."""
         for _ in range(MOST_REPICKS):
             changed = np.flatnonzero(tokens != canvas.tokens[active])
             if tokens.tobytes() not in seen or not len(changed):

@@ -47,7 +47,9 @@ class Span(NamedTuple):
         return starts if self.open_from is None else np.minimum(starts, self.open_from)
 
 
-def block_causal_span(canvas: Canvas, read: Read, cache: Cache, shift: bool, whole_blocks: bool = False) -> Span:
+def block_causal_span(
+    canvas: Canvas, read: Read, cache: Cache, shift: bool, whole_blocks: bool = False
+) -> Span:
     """From the first block whose input has changed, which is exact.
 
     So the prompt, or a finished block's final tokens, ride along with the next block's first forward,

@@ -52,11 +52,12 @@ class Speculative(Decoder):
             )
             return self
         require(
-            (self.rows, self.passes, self.hybrid) == (Speculative.rows, Speculative.passes, Speculative.hybrid),
+            (self.rows, self.passes, self.hybrid)
+            == (Speculative.rows, Speculative.passes, Speculative.hybrid),
             "this model drafts for itself, so rows, passes and hybrid do not apply; "
             "set the draft's length with block_size",
         )
-        return SelfSpeculation(self.threshold, self.adapter and bool(model.draft_adapter))
+        return SelfSpeculation(self.threshold, self.adapter)
 
     @property
     def adapts(self) -> bool:

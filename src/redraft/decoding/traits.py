@@ -10,7 +10,6 @@ class ModelTraits(NamedTuple):
     causal_context: bool = False
     seeded: bool = False
     edit_tokens: tuple[int, ...] = ()
-    draft_adapter: object = None
 
     @property
     def predicts_next(self) -> bool:

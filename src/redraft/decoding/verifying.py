@@ -33,7 +33,12 @@ def check(
         skipped = 1 + len(tree)
         allowed = {skipped + entry: bits for entry, bits in allowed.items()}
         prediction = yield Read(
-            window, np.array([start - 1]), with_masks(tree, canvas.mask_id), "causal", allowed=allowed, role=role
+            window,
+            np.array([start - 1]),
+            with_masks(tree, canvas.mask_id),
+            "causal",
+            allowed=allowed,
+            role=role,
         )
         tokens, confidence = prediction.tokens[skipped:], prediction.confidence[skipped:]
     # There is a choice after the root, and after each node that the engine found room for.

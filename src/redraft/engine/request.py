@@ -104,11 +104,6 @@ class Request:
         return span or block_causal_span(canvas, read, cache, shift, whole_blocks)
 
     @property
-    def temperature(self) -> float:
-        """Of the present read."""
-        return self.options.temperature if self.read.temperature is None else self.read.temperature
-
-    @property
     def trace(self) -> list[Step] | None:
         return self._recorder.steps if self._recorder else None
 

@@ -31,8 +31,8 @@ def choose_decoder(options: Options, checkpoint: Checkpoint, default: Decoder | 
     if routed := routing_block(config):
         require(
             block_size % routed == 0 and config.grid == "absolute" and config.attention == "block_causal",
-            f"{checkpoint.name} chooses experts for each aligned run of {routed} positions, so block_size must "
-            f"be a multiple of {routed}, on the absolute grid with block_causal attention; leave those unset",
+            f"{checkpoint.name} chooses experts for each aligned run of {routed} positions, so it needs "
+            f"block_causal attention, the absolute grid and a block_size that {routed} divides; unset them",
         )
     return decoder.for_model(traits_of(config))
 
@@ -44,7 +44,9 @@ def why_unsuited(decoder: type[Decoder], checkpoint: Checkpoint, block_size: int
         need = "a model that decodes left to right" if _is_sequential(decoder) else "masks"
         return f"{model} denoises whole blocks of random tokens, and {name} needs {need}; use entropy_bound"
     if decoder.uniform_noise and not config.uniform_noise:
-        return f"{name} denoises random tokens, as DiffusionGemma does, and {model} was not trained to; {unset}"
+        return (
+            f"{name} denoises random tokens, as DiffusionGemma does, and {model} was not trained to; {unset}"
+        )
     if decoder.uses_edit_tokens and not config.edit_tokens:
         return f"{name} needs LLaDA2.2's delete and split tokens, which {model} lacks; {unset}"
     if decoder.revises and config.autoregressive:

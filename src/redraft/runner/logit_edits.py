@@ -56,8 +56,9 @@ def _penalties(request: Request, span: Span) -> list[Penalty]:
     """A row is penalised for the decoded tokens to its left, or in a draft, for those of its own branch."""
     options, canvas, bias = request.options, request.canvas, request.options.logit_bias or {}
     positions, nodes = request.predicted(span), span.tree.tokens if span.tree else []
+    end = canvas.final if nodes else positions[-1]  # a draft may lie on the canvas while it is checked
     # [earlier]: where the answer's tokens stand, and which they are
-    places = np.flatnonzero(~canvas.masked[canvas.prompt_length : positions[-1]]) + canvas.prompt_length
+    places = np.flatnonzero(~canvas.masked[canvas.prompt_length : end]) + canvas.prompt_length
     places = places if options.penalises else places[:0]
     prompt = canvas.tokens[: canvas.prompt_length if options.repetition_penalty != 1 else 0]
     named = np.array([*nodes, *bias], np.int64)

@@ -111,7 +111,7 @@ def test_refusals(llama, drafter, tmp_path):
     with pytest.raises(RedraftError, match="one device"):
         LLM(llama, drafter=drafter, tensor_parallel=2)
     with pytest.raises(RedraftError, match="is for autoregressive models"):
-        LLM("tiny").generate(["a"], decoder="speculative")
+        LLM("tiny").generate(["a"], decoder="autoregressive")
     with pytest.raises(RedraftError, match=r'--model tiny, or LLM\("tiny"\)'):
         LLM(llama).generate(["a"], decoder="spd")
 

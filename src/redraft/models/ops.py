@@ -9,11 +9,11 @@ from torch import Tensor
 
 from redraft.kernels import reference
 from redraft.models.config import Activation
-from redraft.models.layers import Embedding, Projection, RMSNorm
+from redraft.models.layers import Embedding, OutputScale, Projection, RMSNorm
 
 if TYPE_CHECKING:
     from redraft.models.feed_forward import MoE
-    from redraft.models.transformer import SelfAttention
+    from redraft.models.transformer import MLPBesideExpertsLayer, SelfAttention
 
 # [positions, width], in whatever form a back end's operations hand to one another.
 Activations = Any
@@ -71,10 +71,22 @@ class Ops:
         q = q if query_gain is None else q * query_gain
         return kv(q if spec.query_scale == 1 else q * spec.query_scale, k, v, spec.window).flatten(1)
 
+    def adapt(self, module: "SelfAttention", mixed: Activations, adapted: Tensor) -> Activations:
+        """What the draft adapter adds to an attention's output, on the rows where `adapted` is 1."""
+        assert module.adapter
+        narrow = self.scale_rows(self.linear(module.adapter_down, mixed), adapted * module.adapter.scale)
+        return self.output_linear(module.adapter_up, narrow)
+
     def moe(self, module: "MoE", x: Activations, blocks: Tensor | None) -> list[Activations]:
         """The routed experts and the shared one, which a back end may multiply together."""
         routed = self.experts(module, x, x, blocks)
         return [routed] if module.shared is None else [routed, *module.shared(x, self)]
+
+    def moe_with_own_norms(self, layer: "MLPBesideExpertsLayer", x: Activations) -> list[Activations]:
+        """`moe`, from the residual stream."""
+        assert layer.mlp.shared
+        inputs = self.norm(layer.experts_norm, x), self.norm(layer.router_norm, x)
+        return [self.experts(layer.mlp, *inputs, None), *layer.mlp.shared(self.norm(layer.mlp_norm, x), self)]
 
     def experts(
         self, module: "MoE", x: Activations, router_input: Activations, blocks: Tensor | None
@@ -88,6 +100,9 @@ class Ops:
     def scale_rows(self, x: Activations, factors: Tensor) -> Activations:
         """Of a stream, or of a product's output."""
         return x * self.from_torch(factors)
+
+    def scale_output(self, module: OutputScale, x: Activations, open_rows: Tensor | None) -> Activations:
+        return self.scale_rows(x, module(open_rows))
 
     def normalise_rows(self, x: Activations, chosen: Tensor, eps: float) -> Activations:
         """A norm with no gain, on the rows of a stream where `chosen` is 1."""

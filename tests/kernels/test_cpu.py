@@ -13,7 +13,7 @@ from redraft.decoding.grid import CAUSAL
 from redraft.decoding.spans import Span, with_tree
 from redraft.decoding.tree import ROOT, DraftTree
 from redraft.kernels import quantization, reference
-from redraft.kernels.cpu import pointwise, simd
+from redraft.kernels.cpu import simd
 from redraft.kernels.cpu.packing import PackedMatrix
 from redraft.models.ops import PLAIN
 from redraft.models.rope import layer_rotations, rope_frequencies
@@ -54,11 +54,9 @@ def test_products_match_the_reference_survive_outliers_and_ignore_their_batch(
         ours = matrix.multiply(x.numpy())
         assert relative_error(ours[1:], expected[1:]) < error
         assert np.array_equal(matrix.multiply(x[-1:].numpy()), ours[-1:])
-        if not outputs % 2:
-            gated = matrix.multiply(x.numpy(), gated=True)
-            assert relative_error(gated[1:], reference.glu(torch.from_numpy(ours[1:]), "silu")) < 1e-6
-            expected = reference.glu(torch.from_numpy(ours), "gelu_tanh")
-            assert relative_error(pointwise.geglu(ours)[1:], expected[1:]) < 1e-6
+        for activation in () if outputs % 2 else reference.ACTIVATIONS:
+            gated = matrix.multiply(x.numpy(), activation=activation)
+            assert relative_error(gated[1:], reference.glu(torch.from_numpy(ours[1:]), activation)) < 1e-6
 
 
 def test_all_experts_are_multiplied_in_one_call():

@@ -67,12 +67,7 @@ def reduce_logits(
     They and the confidences are untempered and unrestricted.
     """
     ban_mask(logits, mask_id)
-    if restriction:
-        logits.index_copy_(0, restriction.rows, restriction.narrowed)
-    top_tokens = _argmax(logits)
-    tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
-    if restriction:
-        logits.index_copy_(0, restriction.rows, restriction.whole)
+    tokens, top_tokens = choose_tokens(logits, sampling, restriction)
     probabilities = torch.softmax(logits, dim=-1, out=logits)
     confidence, top_confidence = probabilities.gather(-1, torch.stack([tokens, top_tokens], dim=-1)).T
     columns = [tokens, confidence, top_tokens, top_confidence]
@@ -81,6 +76,19 @@ def reduce_logits(
         columns += [entropy, top_confidence - probabilities.scatter_(-1, top_tokens[:, None], 0).amax(dim=-1)]
         probabilities.scatter_(-1, top_tokens[:, None], top_confidence[:, None])
     return torch.stack(columns)
+
+
+def choose_tokens(
+    logits: Tensor, sampling: Sampling | None, restriction: Restriction | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's sample, and its top token."""
+    if restriction:
+        logits.index_copy_(0, restriction.rows, restriction.narrowed)
+    top_tokens = _argmax(logits)
+    tokens = top_tokens if sampling is None else _sample(logits, top_tokens, sampling)
+    if restriction:
+        logits.index_copy_(0, restriction.rows, restriction.whole)
+    return tokens, top_tokens
 
 
 def _sample(logits: Tensor, top_tokens: Tensor, sampling: Sampling) -> Tensor:

@@ -22,7 +22,6 @@ from redraft.models.rope import layer_rotations, rope_frequencies
 from redraft.models.transformer import Layer, norm_for
 
 CANDIDATES = 8  # for each slot
-RUN = 64  # columns of the vocabulary; see `_largest`
 # A drafter learns the target's distribution at this temperature: its task is nearer to naming the top token
 # than to sampling.
 TEACHER_TEMPERATURE = 0.6
@@ -116,31 +115,24 @@ class Drafter(nn.Module):
         return shared[:, None] + own.unflatten(0, (len(beliefs), -1)) + place
 
 
-def proposals(logits: Tensor, keep: Tensor, guessed: Tensor, vocabularies: Tensor) -> list[Proposal]:
+def likeliest(logits: Tensor, kept: Tensor, guessed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's best chances and their columns. The share `kept` of a row's chance goes to `guessed`."""
+    chances = logits.float().softmax(dim=-1).mul_(1 - kept[:, None])
+    return chances.scatter_add_(-1, guessed[:, None], kept[:, None]).topk(min(CANDIDATES, logits.shape[1]))
+
+
+def proposals(
+    logits: Tensor, keep: Tensor, guessed: Tensor, vocabularies: Tensor, likeliest: Callable = likeliest
+) -> list[Proposal]:
     """From `logits` [drafts, slots, 2, columns], whose tokens are `vocabularies` [drafts, columns].
 
     `guessed` [drafts, slots] is the column of each token that the drafter was shown.
     """
-    chances = logits.float().softmax(dim=-1)
-    kept = keep.sigmoid()[..., None]
-    chances[:, :, 0].mul_(1 - kept).scatter_add_(-1, guessed[..., None], kept)
-    best, columns = _largest(chances)
+    kept = F.pad(keep.sigmoid()[..., None], (0, 1))  # nothing is kept in the second case
+    found = likeliest(logits.flatten(0, 2), kept.flatten(), guessed.repeat_interleave(2))
+    best, columns = (each.unflatten(0, logits.shape[:3]) for each in found)
     tokens = vocabularies.gather(1, columns.flatten(1)).view(columns.shape)
     return [
         [Slot(*map(Candidates, *slot)) for slot in zip(*draft, strict=True)]
         for draft in zip(tokens.tolist(), best.tolist(), strict=True)
     ]
-
-
-def _largest(chances: Tensor) -> tuple[Tensor, Tensor]:
-    """`topk`, several times as fast: the largest values all lie in the runs with the largest maxima."""
-    width = chances.shape[-1]
-    if width < RUN * CANDIDATES:
-        return chances.topk(min(CANDIDATES, width))
-    whole = width - width % RUN
-    runs = chances[..., :whole].unflatten(-1, (-1, RUN)).amax(dim=-1).topk(CANDIDATES).indices
-    places = torch.arange(RUN, device=chances.device)
-    last = (whole + places[: width - whole]).expand(*runs.shape[:-1], -1)
-    columns = torch.cat([(runs[..., None] * RUN + places).flatten(-2), last], dim=-1)
-    best, chosen = chances.gather(-1, columns).topk(CANDIDATES)
-    return best, columns.gather(-1, chosen)

@@ -1,7 +1,9 @@
 """The modules that hold weights. Those with `keeps_float32` do so; the rest take the model's dtype."""
 
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -106,6 +108,11 @@ class RMSNorm(nn.Module):
     @property
     def gain(self) -> Tensor:
         return self.weight + self.offset if self.offset else self.weight
+
+    @cached_property
+    def gain_array(self) -> np.ndarray:
+        """For the CPU kernels, whose models are frozen."""
+        return self.gain.numpy()
 
     def fold_offset(self) -> None:
         """Saves an addition in every forward. The weight is then no longer the checkpoint's."""

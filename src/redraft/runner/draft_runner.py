@@ -65,7 +65,7 @@ class DraftRunner:
                 logits[row] = self._with_noise(logits[row], request, vocabularies[row])
         matches = vocabularies.cpu().numpy()[:, None] == shown[..., None]
         guessed = torch.from_numpy(matches.argmax(axis=-1)).to(hidden.device)
-        return proposals(logits, keep, guessed, vocabularies)
+        return proposals(logits, keep, guessed, vocabularies, self.target.likeliest)
 
     def _logits(self, requests: Sequence[Request], hidden: Tensor, shown: Ints) -> tuple[Tensor, Tensor]:
         """Each request's vocabulary, and its logits over that: the common tokens, then its own rarer ones."""

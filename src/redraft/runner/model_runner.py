@@ -12,7 +12,8 @@ from redraft.decoding.canvas import Floats, Ints
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.spans import Span
 from redraft.engine.request import Request
-from redraft.kernels.sampling import Reduced, Sampling, ban_mask, reduce_logits
+from redraft.kernels.sampling import Reduced, Restriction, Sampling, ban_mask, reduce_logits
+from redraft.models import drafter
 from redraft.models.ops import Ops
 from redraft.models.roles import NO_ROLES, Roles
 from redraft.models.transformer import Transformer
@@ -30,6 +31,7 @@ class ModelRunner:
     name = "plain PyTorch"
     ops_type = Ops
     logits_at_once = 2**24
+    likeliest = staticmethod(drafter.likeliest)
 
     def __init__(self, model: Transformer, pool: KVPool) -> None:
         self.model, self.pool, self.ops = model, pool, self.ops_type()
@@ -156,7 +158,7 @@ class ModelRunner:
         fields = len(Reduced) if with_entropy else Reduced.ENTROPY
         reduced = torch.empty(fields + 2 * alternatives, len(hidden), device=self.device)
         for rows in self.row_chunks(len(hidden)):
-            logits = self.model.logits(hidden[rows])
+            logits = self.score(hidden[rows])
             own = {row - rows.start: edit for row, edit in edits.items() if rows.start <= row < rows.stop}
             if own:
                 ban_mask(logits, mask_id)
@@ -167,10 +169,19 @@ class ModelRunner:
             if alternatives:
                 reduced[fields:, rows] = top_logprobs(logits, own, alternatives)
             settings = None if sampling is None else Sampling(*self._to_device(sampling[:, rows]))
-            reduced[:fields, rows] = reduce_logits(logits, settings, mask_id, with_entropy, limits)
+            reduced[:fields, rows] = self.reduce_logits(logits, settings, with_entropy, limits)
             if soft is not None:
                 soft[rows] = self.ops.soft_embed(self.model.embedding, logits)
         return reduced.cpu().numpy()
+
+    def score(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden)
+
+    def reduce_logits(
+        self, logits: Tensor, sampling: Sampling | None, with_entropy: bool, limits: Restriction | None
+    ) -> Tensor:
+        """For a self-conditioning model, it must leave probabilities in `logits`."""
+        return reduce_logits(logits, sampling, self.model.config.mask_id, with_entropy, limits)
 
     def row_chunks(self, rows: int) -> Iterator[slice]:
         """Logits are made a few rows at a time, so that their memory does not grow with the batch."""

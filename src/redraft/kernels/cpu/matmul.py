@@ -27,6 +27,12 @@ from redraft.kernels.quantization import GROUP
 
 CACHED_BYTES = 2**18  # of activations, which stay in the core's cache while the panels pass
 PREFETCH_STEPS = 24
+# Each activation is x * sigmoid(x * (linear + cubic * x²)). These are its (linear, cubic).
+GATES = {
+    None: (0.0, 0.0),
+    "silu": (1.0, 0.0),
+    "gelu_tanh": ((8 / np.pi) ** 0.5, 0.044715 * (8 / np.pi) ** 0.5),
+}
 
 
 def activations_for(x, panels, lines):
@@ -105,21 +111,22 @@ def _sum_groups(codes, sums):
 
 
 @parallel_kernel
-def product(x, panels, lines, bias, bounds, gated, threads):
-    """x @ weight.T + bias, and then SwiGLU if `gated`. See `packing.PackedMatrix` for the operands.
+def product(x, panels, lines, bias, bounds, gate, threads):
+    """x @ weight.T + bias, and then `reference.glu` if `gate` is an activation's.
 
+    See `packing.PackedMatrix` for the operands.
     Expert e takes the rows from bounds[e] to bounds[e + 1]. With no bounds there is one matrix.
     Absent bounds and biases are empty, not None, which would be compiled apart.
     """
     x, x_scales, x_sums = activations_for(x, panels, lines)
-    out = np.empty((len(x), panels.shape[1] * (LANES if gated else PANEL)), np.float32)
+    out = np.empty((len(x), panels.shape[1] * (LANES if gate[0] else PANEL)), np.float32)
     work = _active_experts(bounds, len(x))
     for thread in numba.prange(threads):
         first, stop = (
             len(work) * panels.shape[1] * thread // threads,
             len(work) * panels.shape[1] * (thread + 1) // threads,
         )
-        _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gated, out)
+        _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gate, out)
     return out
 
 
@@ -138,7 +145,7 @@ def _active_experts(bounds, rows):
 
 
 @numba.njit(error_model="numpy")
-def _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gated, out):
+def _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gate, out):
     """One thread's share: the active experts' panels from `first` to `stop`, counted through them all."""
     count, steps, step_size = panels.shape[1:]
     block = max(CACHED_BYTES // (x.shape[1] * x.itemsize * ROWS), 4) * ROWS
@@ -167,7 +174,7 @@ def _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gated
                         expert * count + panel,
                         row,
                     )
-                    _write(sums, rows, x_scales, bias, gated, out, row, panel)
+                    _write(sums, rows, x_scales, bias, gate, out, row, panel)
 
 
 def _tile(rows, steps, x, weights, sums, ahead, lines, x_sums, panel, row):
@@ -195,7 +202,7 @@ def _choose_tile(rows, steps, x, weights, sums, ahead, lines, x_sums, panel, row
 
 
 @loop
-def _write(sums, rows, x_scales, bias, gated, out, first_row, panel):
+def _write(sums, rows, x_scales, bias, gate, out, first_row, panel):
     for row in range(rows):
         left, right = load(sums, row * PANEL), load(sums, row * PANEL + LANES)
         if x_scales is not None:
@@ -203,8 +210,9 @@ def _write(sums, rows, x_scales, bias, gated, out, first_row, panel):
         if len(bias):
             left, right = left + load(bias, panel * PANEL), right + load(bias, panel * PANEL + LANES)
         at = (first_row + row) * out.shape[1] + panel * LANES
-        if gated:
-            store(out, at, left * right / (splat(1) + exp(splat(0) - left)))
+        if gate[0]:
+            exponent = left * (splat(-gate[0]) - splat(gate[1]) * left * left)
+            store(out, at, left * right / (splat(1) + exp(exponent)))
         else:
             store(out, at, left)
             store(out, at + out.shape[1] // 2, right)

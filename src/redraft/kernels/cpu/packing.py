@@ -39,14 +39,18 @@ class PackedMatrix:
         self.panels = as_array(stacks[0].flatten(3))  # [experts, panels, steps, a step of each column]
         self.lines = as_array(stacks[1].flatten(3)) if mode else None  # [experts, panels, groups, 2 * PANEL]
 
-    def multiply(self, x: Array, bounds: NDArray[np.int64] = ONE_MATRIX, gated: bool = False) -> Array:
-        y = matmul.product(x, self.panels, self.lines, self.bias, bounds, gated, thread_count())
+    def multiply(
+        self, x: Array, bounds: NDArray[np.int64] = ONE_MATRIX, activation: str | None = None
+    ) -> Array:
+        y = matmul.product(
+            x, self.panels, self.lines, self.bias, bounds, matmul.GATES[activation], thread_count()
+        )
         if not self.outputs % PANEL:
             return y
         half = -(-self.outputs // 2)
         return (
             y[:, :half].copy()
-            if gated
+            if activation
             else np.hstack([y[:, :half], y[:, y.shape[1] // 2 :]])[:, : self.outputs].copy()
         )
 

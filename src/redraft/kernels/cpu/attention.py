@@ -25,7 +25,7 @@ from redraft.kernels.cpu.simd import (
 )
 from redraft.kernels.cpu.tile import PANEL, ROWS, float_tile
 
-PAGES_AHEAD = 2
+PAGES_AHEAD = 4
 
 
 @parallel_kernel
@@ -43,11 +43,21 @@ def attend(
     group = heads // kv_heads
     queries = np.empty((kv_heads, len(qkv), group, dim), np.float32)
     out = np.empty((len(qkv), kv_heads * group * dim), np.float32)
+    by_head, flat = qkv.reshape(len(qkv), qkv.shape[1] // dim, dim), pool.reshape(-1)
     first_keys, scale = _first_keys(block_starts, window), query_scale / np.sqrt(dim)
+    shares = _share_out(tiles, first_keys, kv_heads, threads)
+    # Where no tile needs another's keys, each stores its own, in pages that it is about to read anyway.
+    apart = _one_tile_a_span(tiles)
+    if not apart:
+        for thread in numba.prange(threads):
+            storing = by_head, scale, norms, rotation, slots, np.empty((2, dim), np.float32), flat
+            first, stop = len(qkv) * thread // threads, len(qkv) * (thread + 1) // threads
+            _rotate_and_store(first, stop, 0, kv_heads, storing, queries, pool)
     for thread in numba.prange(threads):
-        _rotate_and_store(qkv, scale, norms, rotation, slots, thread, threads, queries, pool)
-    for thread in numba.prange(threads):
-        _attend_tiles(queries, pool, page_table, first_keys, visible, ancestors, tiles, thread, threads, out)
+        _attend_share(
+            apart, by_head, scale, norms, rotation, slots, queries, pool, flat, page_table,
+            first_keys, visible, ancestors, tiles, shares[thread], shares[thread + 1], out,
+        )  # fmt: skip
     return out
 
 
@@ -58,6 +68,31 @@ def _first_keys(block_starts, window):
     for row in range(len(block_starts)):
         first_keys[row] = max(block_starts[row] - window + 1, 0) if window else 0
     return first_keys
+
+
+@loop
+def _one_tile_a_span(tiles):
+    for tile in range(1, len(tiles)):  # noqa: SIM110 (Numba has no generators)
+        if tiles[tile, 2] == tiles[tile - 1, 2]:
+            return False
+    return True
+
+
+@numba.njit
+def _share_out(tiles, first_keys, kv_heads, threads):
+    """Where each thread's items begin, for equal work. Item kv_head * len(tiles) + tile is one head's tile."""
+    costs, total = np.empty(len(tiles), np.int64), 0
+    for tile in range(len(tiles)):
+        costs[tile] = (tiles[tile, 1] + 1) * (tiles[tile, 3] - first_keys[tiles[tile, 0]] + PAGE)
+        total += costs[tile] * kv_heads
+    shares, done, thread = np.empty(threads + 1, np.int64), 0, 0
+    for item in range(kv_heads * len(tiles)):
+        cost = costs[item % len(tiles)]
+        while thread < threads and (done + cost // 2) * threads >= total * thread:
+            shares[thread], thread = item, thread + 1
+        done += cost
+    shares[thread:] = kv_heads * len(tiles)
+    return shares
 
 
 @loop
@@ -80,21 +115,16 @@ def _value_at(pool, slot, kv_head, column):
     return _start(pool, slot // PAGE, kv_head, 1) + column * PAGE + slot % PAGE * PANEL
 
 
-@numba.njit(error_model="numpy")
-def _rotate_and_store(qkv, query_scale, norms, rotation, slots, thread, threads, queries, pool):
-    """One thread's share of the pairs of a position and a KV head."""
-    kv_heads, positions, _, dim = queries.shape
-    heads, flat = qkv.reshape(positions, qkv.shape[1] // dim, dim), pool.reshape(-1)
-    scratch = np.empty((2, dim), np.float32)
-    for item in range(
-        positions * kv_heads * thread // threads, positions * kv_heads * (thread + 1) // threads
-    ):
-        row, kv_head = item // kv_heads, item % kv_heads
-        _store(heads, row, kv_head, query_scale, norms, rotation, slots, scratch, queries, pool, flat)
+@loop
+def _rotate_and_store(first_row, stop_row, first_head, stop_head, storing, queries, pool):
+    for row in range(first_row, stop_row):
+        for kv_head in range(first_head, stop_head):
+            _store(row, kv_head, storing, queries, pool)
 
 
 @loop
-def _store(heads, row, kv_head, query_scale, norms, rotation, slots, scratch, queries, pool, flat):
+def _store(row, kv_head, storing, queries, pool):
+    heads, query_scale, norms, rotation, slots, scratch, flat = storing
     kv_heads, _, group, dim = queries.shape
     query_gain, key_gain, norms_values, eps = norms
     cos, sin, position_gains = rotation
@@ -121,48 +151,54 @@ def _store(heads, row, kv_head, query_scale, norms, rotation, slots, scratch, qu
 
 
 @numba.njit(error_model="numpy")
-def _attend_tiles(queries, pool, page_table, first_keys, visible, ancestors, tiles, thread, threads, out):
-    """One thread's share of the pairs of a tile and a KV head."""
-    kv_heads, _, group, _ = queries.shape
-    most_queries = longest = 0
+def _attend_share(
+    apart, by_head, query_scale, norms, rotation, slots, queries, pool, flat, page_table,
+    first_keys, visible, ancestors, tiles, first_item, stop_item, out,
+):  # fmt: skip
+    """One thread's items. All is allocated here, since counting references in the loop would cost it dear."""
+    group, most_queries, longest = queries.shape[2], 0, 0
     for tile in range(len(tiles)):
         most_queries, longest = max(most_queries, tiles[tile, 1] * group), max(longest, tiles[tile, 3])
     scores = np.empty((most_queries, (longest // PAGE + 1) * PAGE), np.float32)
     mixed, totals = np.empty((most_queries, pool.shape[4]), np.float32), np.empty(most_queries, np.float32)
-    for item in range(thread, len(tiles) * kv_heads, threads):
-        tile, kv_head = tiles[item // kv_heads], item % kv_heads
-        _attend_tile(
-            queries,
-            pool,
-            page_table,
-            first_keys,
-            visible,
-            ancestors,
-            tile,
-            kv_head,
-            scores,
-            mixed,
-            totals,
-            out,
-        )
+    storing = by_head, query_scale, norms, rotation, slots, np.empty((2, queries.shape[3]), np.float32), flat
+    seen, room = (page_table, first_keys, visible, ancestors), (scores, mixed, totals)
+    _attend_items(first_item, stop_item, tiles, apart, storing, queries, pool, seen, room, out)
 
 
 @loop
-def _attend_tile(
-    queries, pool, page_table, first_keys, visible, ancestors, tile, kv_head, scores, mixed, totals, out
-):
-    _, positions, group, dim = queries.shape
-    first, count, skipped = tile[0], tile[1] * group, tile[3]
-    for row in range(first, first + tile[1]):
+def _attend_items(first_item, stop_item, tiles, apart, storing, queries, pool, seen, room, out):
+    for item in range(first_item, stop_item):
+        tile, kv_head = tiles[item % len(tiles)], item // len(tiles)
+        if apart:
+            _rotate_and_store(tile[0], tile[0] + tile[1], kv_head, kv_head + 1, storing, queries, pool)
+        following = min(item + 1, stop_item - 1)
+        next_tile, next_head = tiles[following % len(tiles)], following // len(tiles)
+        _attend_tile(tile, kv_head, next_tile, next_head, queries, pool, seen, room, out)
+
+
+@loop
+def _pages_seen(tile, page_table, first_keys, visible):
+    """The tile's pages, less those behind every row's window, and how many positions those held."""
+    skipped = tile[3]
+    for row in range(tile[0], tile[0] + tile[1]):
         skipped = min(skipped, first_keys[row], visible[row])
-    skipped -= skipped % PAGE  # the pages behind every row's window. Keys are counted from there
-    pages, length = page_table[tile[2] + skipped // PAGE : tile[2] - (-tile[3] // PAGE)], tile[3] - skipped
+    return page_table[tile[2] + skipped // PAGE : tile[2] - (-tile[3] // PAGE)], skipped - skipped % PAGE
+
+
+@loop
+def _attend_tile(tile, kv_head, next_tile, next_head, queries, pool, seen, room, out):
+    (_, positions, group, dim), (scores, mixed, totals) = queries.shape, room
+    page_table, first_keys, visible, ancestors = seen
+    pages, skipped = _pages_seen(tile, page_table, first_keys, visible)
+    first, count, length = tile[0], tile[1] * group, tile[3] - skipped  # keys are counted from `skipped`
+    reading = pages, kv_head, _pages_seen(next_tile, page_table, first_keys, visible)[0], next_head
     stride, width = scores.shape[1], mixed.shape[1]
 
     opening = (kv_head * positions + first) * group * dim
     for key in range(0, length, PANEL):
         keys = _key_at(pool, pages[key // PAGE] * PAGE + key % PAGE, kv_head)
-        ahead = pool, _coming(pool, pages, kv_head, key // PAGE) + key % PAGE * width, PANEL
+        ahead = pool, _coming(pool, reading, key // PAGE) + key % PAGE * width, PANEL
         for query in range(0, count, ROWS):
             x, own = (queries, opening + query * dim, dim), (scores, query * stride + key, stride)
             float_tile(min(ROWS, count - query), dim, x, (pool, keys, PANEL), own, ahead, False)
@@ -176,22 +212,27 @@ def _attend_tile(
     for key in range(0, length, PAGE):
         for column in range(0, dim, PANEL):
             values = pool, _value_at(pool, pages[key // PAGE] * PAGE, kv_head, column), PANEL
-            ahead = pool, _coming(pool, pages, kv_head, len(pages) + key // PAGE) + column * PAGE, PANEL
+            ahead = pool, _coming(pool, reading, len(pages) + key // PAGE) + column * PAGE, PANEL
             for query in range(0, count, ROWS):
                 x, own = (scores, query * stride + key, stride), (mixed, query * width + column, width)
                 float_tile(min(ROWS, count - query), min(PAGE, length - key), x, values, own, ahead, key > 0)
 
     for query in range(count):
         head = out[first + query // group, (kv_head * group + query % group) * dim :]
+        own, total = mixed[query], totals[query]
         for at in range(dim):
-            head[at] = mixed[query, at] / totals[query]
+            head[at] = own[at] / total
 
 
 @loop
-def _coming(pool, pages, kv_head, turn):
-    """What to fetch meanwhile: a head's keys, then its values, then the next head's keys."""
-    half, page = divmod(turn + PAGES_AHEAD, len(pages))
-    return _start(pool, pages[page], kv_head, half)
+def _coming(pool, reading, turn):
+    """What to fetch meanwhile: an item's keys, then its values, then those of the thread's next item."""
+    pages, kv_head, next_pages, next_head = reading
+    turn += PAGES_AHEAD
+    if turn >= 2 * len(pages):
+        turn, pages, kv_head = min(turn - 2 * len(pages), 2 * len(next_pages) - 1), next_pages, next_head
+    half = int(turn >= len(pages))
+    return _start(pool, pages[turn - half * len(pages)], kv_head, half)
 
 
 @loop

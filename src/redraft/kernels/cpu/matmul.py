@@ -27,6 +27,9 @@ from redraft.kernels.quantization import GROUP
 
 CACHED_BYTES = 2**18  # of activations, which stay in the core's cache while the panels pass
 PREFETCH_STEPS = 24
+SHARED_OUT_FROM = (
+    2**15
+)  # activations. One thread prepares fewer in the time that it takes to start the others
 # Each activation is x * sigmoid(x * (linear + cubic * x²)). These are its (linear, cubic).
 GATES = {
     None: (0.0, 0.0),
@@ -35,40 +38,56 @@ GATES = {
 }
 
 
-def activations_for(x, panels, lines):
-    """(x in the form that the panels' tile takes, each row's scale, each row's sum over each group)"""
+def empty_activations(x, panels, lines):
+    """Room for (x in the form that the panels' tile takes, each row's scale, its sum over each group)."""
 
 
-@overload(activations_for)
-def _activations_for(x, panels, lines):
+def prepare_activations(x, first, stop, panels, prepared, scales, sums):
+    """Fills those rows of what `empty_activations` gave."""
+
+
+@overload(empty_activations)
+def _empty_activations(x, panels, lines):
+    def as_integers(x, panels, lines):
+        codes = np.empty((len(x), -(-x.shape[1] // GROUP) * GROUP), np.int8)
+        return codes, np.empty(len(x), np.float32), np.empty((len(x), lines.shape[2]), np.float32)
+
+    def as_bfloat16(x, panels, lines):
+        return np.empty((len(x), x.shape[1] + x.shape[1] % 2), np.uint16), None, None
+
     if lines != types.none and not is_coded(panels, lines):
-        # Without VNNI, pairs of products are summed in 16 bits, which 8 by 8 bits could overflow.
-        levels = 127 if BYTE_DOT or panels.dtype == types.int8 else 63
-        return lambda x, panels, lines: _quantized(x, lines.shape[2], levels)
-    if panels.dtype == BFLOAT16 and BFLOAT16_DOT:
-        return lambda x, panels, lines: (_as_bfloat16(x), None, None)
-    return lambda x, panels, lines: (x, None, None)
+        return as_integers
+    return (
+        as_bfloat16 if panels.dtype == BFLOAT16 and BFLOAT16_DOT else lambda x, panels, lines: (x, None, None)
+    )
 
 
-@numba.njit
-def _as_bfloat16(x):
-    rows, width = x.shape
-    rounded = np.empty((rows, width + width % 2), np.uint16)
-    for row in range(rows):
-        rounded[row, -1] = 0
-        for column in range(width):
-            rounded[row, column] = stored_as(rounded, x[row, column])
-    return rounded
+@overload(prepare_activations)
+def _prepare_activations(x, first, stop, panels, prepared, scales, sums):
+    # Without VNNI, pairs of products are summed in 16 bits, which 8 by 8 bits could overflow.
+    levels = 127 if BYTE_DOT or panels.dtype == types.int8 else 63
+
+    def as_integers(x, first, stop, panels, prepared, scales, sums):
+        _quantize(x, first, stop, levels, prepared, scales, sums)
+
+    def as_bfloat16(x, first, stop, panels, prepared, scales, sums):
+        for row in range(first, stop):
+            prepared[row, -1] = 0
+            for column in range(x.shape[1]):
+                prepared[row, column] = stored_as(prepared, x[row, column])
+
+    def as_it_is(x, first, stop, panels, prepared, scales, sums):
+        pass
+
+    return {types.int8: as_integers, BFLOAT16: as_bfloat16}.get(prepared.dtype, as_it_is)
 
 
 @numba.njit(error_model="numpy")
-def _quantized(x, groups, levels):
+def _quantize(x, first, stop, levels, codes, scales, sums):
     """Each row after `quantization.hadamard_rotate`, by its own scale, so that none depends on its batch."""
-    rows, width = x.shape
-    padded = -(-width // GROUP) * GROUP
-    codes, rotated = np.empty((rows, padded), np.int8), np.empty(padded, np.float32)
-    scales, sums = np.empty(rows, np.float32), np.empty((rows, groups), np.float32)
-    for row in range(rows):
+    width, padded = x.shape[1], codes.shape[1]
+    rotated = np.empty(padded, np.float32)
+    for row in range(first, stop):
         for column in range(width):
             rotated[column] = x[row, column]
         for column in range(width, padded):
@@ -78,7 +97,6 @@ def _quantized(x, groups, levels):
         for at in range(0, padded, LANES):
             store(codes, row * padded + at, load(rotated, at) * splat(1 / step))
         _sum_groups(codes[row], sums[row])
-    return codes, scales, sums
 
 
 @loop
@@ -118,7 +136,13 @@ def product(x, panels, lines, bias, bounds, gate, threads):
     Expert e takes the rows from bounds[e] to bounds[e + 1]. With no bounds there is one matrix.
     Absent bounds and biases are empty, not None, which would be compiled apart.
     """
-    x, x_scales, x_sums = activations_for(x, panels, lines)
+    prepared, x_scales, x_sums = empty_activations(x, panels, lines)
+    if x.size < SHARED_OUT_FROM:
+        prepare_activations(x, 0, len(x), panels, prepared, x_scales, x_sums)
+    else:
+        for thread in numba.prange(threads):
+            first, stop = len(x) * thread // threads, len(x) * (thread + 1) // threads
+            prepare_activations(x, np.int64(first), np.int64(stop), panels, prepared, x_scales, x_sums)
     out = np.empty((len(x), panels.shape[1] * (LANES if gate[0] else PANEL)), np.float32)
     work = _active_experts(bounds, len(x))
     for thread in numba.prange(threads):
@@ -126,7 +150,7 @@ def product(x, panels, lines, bias, bounds, gate, threads):
             len(work) * panels.shape[1] * thread // threads,
             len(work) * panels.shape[1] * (thread + 1) // threads,
         )
-        _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gate, out)
+        _multiply(prepared, x_scales, x_sums, panels, lines, bias, work, first, stop, gate, out)
     return out
 
 

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 from numba.extending import overload
 
-from redraft.kernels.cpu.matmul import activations_for
+from redraft.kernels.cpu.matmul import empty_activations, prepare_activations
 from redraft.kernels.cpu.simd import BFLOAT16, BFLOAT16_DOT, loop, parallel_kernel
 from redraft.kernels.cpu.tile import PANEL, ROWS, float_tile
 
@@ -28,7 +28,9 @@ def _columns(probabilities, table, first_panel, stop_panel, out):
     weights = np.zeros(TOKENS_AT_ONCE * PANEL, table.dtype)
     for first in range(0, vocab, TOKENS_AT_ONCE):
         count = min(TOKENS_AT_ONCE, vocab - first)
-        x = activations_for(probabilities[:, first : first + count].copy(), table, None)[0]
+        chunk = probabilities[:, first : first + count].copy()
+        x = empty_activations(chunk, table, None)[0]
+        prepare_activations(chunk, 0, rows, table, x, None, None)
         for panel in range(first_panel, stop_panel):
             column = panel * PANEL
             _gather(table, first, count, column, min(PANEL, width - column), depth, weights)

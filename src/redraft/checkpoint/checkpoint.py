@@ -157,7 +157,7 @@ def _locate(model: str | Path, revision: str | None, with_code: bool) -> tuple[P
     repository = Repository(str(model), revision)
     # The family is not known until its config is here.
     evidence = sorted({pattern for family in FAMILIES.values() for pattern in family.evidence_files})
-    optional = (*SECONDARY_FILES, *evidence, *(["*.py"] if with_code else []))
+    optional = (*SECONDARY_FILES, *evidence, *(["*.py", "*processor_config.json"] if with_code else []))
     return repository.fetch((*ESSENTIAL_FILES, RECORD_FILE, INDEX_FILE), optional), repository
 
 
@@ -198,7 +198,8 @@ def _stop_ids(folder: Path, family: Family, tokenizer: Tokenizer) -> tuple[int, 
     for file in ("generation_config.json", "config.json"):
         declared = read_json(folder / file).get("eos_token_id")
         ids += declared if isinstance(declared, list) else [declared]
-    ids.append(tokenizer.id_of(family.end_of_text))
+    last = tokenizer.id_of(family.end_of_text)
+    ids = [*(each for each in ids if each != last), last]
     stop_ids = tuple(dict.fromkeys(index for index in ids if index is not None))
     require(stop_ids, f"{folder} declares no end token; add eos_token_id to its config.json")
     return stop_ids

@@ -43,8 +43,7 @@ class SelfAttention(nn.Module):
         mixed = mixed if rows is None else ops.select(mixed, rows)
         updates = [ops.output_linear(self.out, mixed)]
         if self.adapter and roles.adapted is not None:
-            narrow = ops.scale_rows(ops.linear(self.adapter_down, mixed), roles.adapted * self.adapter.scale)
-            updates.append(ops.output_linear(self.adapter_up, narrow))
+            updates.append(ops.adapt(self, mixed, roles.adapted))
         return updates
 
 
@@ -76,7 +75,7 @@ class Layer(nn.Module):
         if rows is not None and not len(rows):
             return x
         x = self.feed_forward(_join(x, attended, self.attention_output_norm, ops), ops, roles)
-        return x if self.output_scale is None else ops.scale_rows(x, self.output_scale(roles.open))
+        return x if self.output_scale is None else ops.scale_output(self.output_scale, x, roles.open)
 
     def feed_forward(self, x: Activations, ops: Ops, roles: Roles) -> Activations:
         return _join(x, self.mlp(ops.norm(self.mlp_norm, x), ops, roles), self.mlp_output_norm, ops)
@@ -95,9 +94,7 @@ class MLPBesideExpertsLayer(Layer):
         )
 
     def feed_forward(self, x: Activations, ops: Ops, roles: Roles) -> Activations:
-        assert self.mlp.shared
-        shared = self.mlp.shared(ops.norm(self.mlp_norm, x), ops)
-        routed = ops.experts(self.mlp, ops.norm(self.experts_norm, x), ops.norm(self.router_norm, x), None)
+        routed, *shared = ops.moe_with_own_norms(self, x)
         both = ops.add_normed(self.shared_output_norm, None, ops.total(*shared))
         both = ops.add_normed(self.experts_output_norm, both, ops.total(routed))
         return ops.add_normed(self.mlp_output_norm, x, both)

@@ -80,7 +80,7 @@ def _one_tile_a_span(tiles):
 
 @numba.njit
 def _share_out(tiles, first_keys, kv_heads, threads):
-    """Where each thread's items begin, for equal work. Item kv_head * len(tiles) + tile is one head's tile."""
+    """Where each thread's items begin, for equal work. An item is a head's tile, counted head by head."""
     costs, total = np.empty(len(tiles), np.int64), 0
     for tile in range(len(tiles)):
         costs[tile] = (tiles[tile, 1] + 1) * (tiles[tile, 3] - first_keys[tiles[tile, 0]] + PAGE)

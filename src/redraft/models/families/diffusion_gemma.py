@@ -138,5 +138,6 @@ FAMILY = Family(
     names=NAMES,
     traits={"attention": "block_causal", "grid": "prompt_end", "causal_context": True, "uniform_noise": True},
     end_of_turn="<turn|>",
+    end_of_text="<eos>",
     decoder=_sampler,
 )

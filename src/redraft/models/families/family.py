@@ -30,7 +30,7 @@ class Family:
 
     mask_token: str | None = None  # if its tokenizer does not name it
     end_of_turn: str
-    end_of_text: str | None = None  # if its configs fail to declare it
+    end_of_text: str | None = None  # if its configs fail to declare it, or to put it last
     template_options: Json = field(default_factory=dict)
     threshold: float = 0.9  # the authors' setting for threshold decoding
     # Their own decoder, if it is not that, from the config and generation_config.json.

@@ -148,6 +148,17 @@ def test_a_reply_gets_the_templates_own_reasoning_block(taught):
     assert taught({"messages": turns("q", "4")}, source=source)[0][1] == "4<|endoftext|>"
 
 
+def test_a_reply_follows_an_empty_reasoning_block_that_only_the_prompt_has(taught):
+    source = with_template(THINKING.replace("{% if loop.last %}", "{% if loop.last and thought %}"))
+    opening = "<|user|>q<|assistant|><think>["
+    assert taught({"messages": turns("q", "<b>")}, source=source) == [
+        (f"{opening}]</think>", "<b><|endoftext|>")
+    ]
+    assert taught({"messages": turns("q", "<think>a</think>4")}, source=source) == [
+        (opening, "a]</think>4<|endoftext|>")
+    ]
+
+
 def test_reasoning_that_the_template_leaves_out_is_reported(taught, caplog):
     taught({"messages": [*turns("q"), {"role": "assistant", "content": "4", "reasoning_content": "add"}]})
     assert "leaves out reasoning_content" in caplog.text

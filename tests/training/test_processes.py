@@ -30,7 +30,9 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize(("family", "given"), [("llada2_moe", {}), ("a2d_qwen3", {"lora_rank": 4})])
+@pytest.mark.parametrize(
+    ("family", "given"), [("llada2_moe", {}), ("a2d_qwen3", {"lora_rank": 4}), ("diffusion_gemma", {})]
+)
 def test_two_processes_equal_one_and_either_resumes_the_other(family, given, settings, tmp_path):
     """Batches of 5 and 2 leave the processes with unequal shares, and at times with no rollout or no work."""
     given |= {"batch_size": 5, "micro_batch_size": 1, "learning_rate": 1e-3, "warmup": 0, "decay": 0}

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,6 @@ from redraft.batch.journal import Journal
 from redraft.cli.flags import (
     ROW_FORMATS,
     ClusterFlags,
-    Decoder,
     MaxTokens,
     ModelFlags,
     Overwrite,
@@ -26,22 +26,25 @@ def distill(
     cluster: ClusterFlags,
     prompt_column: PromptColumn = None,
     overwrite: Overwrite = False,
-    decoder: Decoder = "threshold:threshold=0.95",
+    decoder: Annotated[
+        str | None,
+        Option(help="As name:key=value,...  [default: threshold:threshold=0.95, or DiffusionGemma's own]"),
+    ] = None,
     max_tokens: MaxTokens = None,
 ) -> None:
     """Turn a model's own careful answers into training data."""
     from redraft.batch.job import BatchJob
     from redraft.cli.progress import run_job
     from redraft.engine.options import parse_options
-    from redraft.training.distill import distilled_row
+    from redraft.training.distill import careful_decoder, distilled_row
 
     options = parse_options({"decoder": decoder, "max_tokens": max_tokens})
     with claim_output(output, overwrite):
         rows = read_conversations(prompts, Columns(prompt_column))
         llm = cluster.load(source)
-        job = BatchJob(
-            llm, rows, Row.question if llm.checkpoint.tokenizer.template else Row.plain_prompt, options
-        )
+        tokenizer = llm.checkpoint.tokenizer
+        options = options if decoder else replace(options, decoder=careful_decoder(llm.checkpoint))
+        job = BatchJob(llm, rows, Row.question if tokenizer.template else Row.plain_prompt, options)
         journal = Journal(
             output,
             job.identity() | {"command": "distill"},
@@ -50,7 +53,11 @@ def distill(
             job.asks_as_version_1,
         )
         run_job(
-            job, journal.rows, lambda index, result: journal.add(index, distilled_row(rows[index], result))
+            job,
+            journal.rows,
+            lambda index, result: journal.add(
+                index, distilled_row(rows[index], job.prompts[index], result, tokenizer)
+            ),
         )
         dropped = sum(row is None for row in journal.rows.values())
         if dropped == len(rows):

@@ -14,12 +14,14 @@ from redraft.utils.settings import build
 @dataclass(frozen=True)
 class RecipeFlags:
     model: Annotated[str | None, Option(help="The checkpoint to start from.")] = None
+    revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
     data: Annotated[str | None, Option(help=f"Rows with messages, or prompt and response: {ROW_FORMATS}")] = (
         None
     )
     output: Annotated[str | None, Option(help="The folder to write. Rerun to resume.")] = None
     objective: Annotated[
-        str | None, Option(help="oput, masked, mdlm, uniform, dparallel or drafter.  [default: what fits]")
+        str | None,
+        Option(help="oput, masked, mdlm, uniform, dparallel, denoise or drafter.  [default: what fits]"),
     ] = None
     prompt_column: PromptColumn = None
     response_column: ResponseColumn = None

@@ -9,17 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from redraft.models.config import ModelConfig
+from redraft.models.config import LayerSpec, ModelConfig
 from redraft.models.ops import Attend
 
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]  # each [examples, heads, length, head_dim]
 
 TILE = 128
 SPARSE_ABOVE = 512  # positions; a shorter example has few whole tiles to skip
+SPARSE_HEAD_DIMS = range(16, 257)  # FlexAttention has no tile sizes for others
 
 
 def length_multiple(length: int, config: ModelConfig, device: torch.device) -> int:
-    return TILE if _is_sparse(length, config, device) else 16
+    return TILE if any(_is_sparse(length, [spec], device) for spec in config.layer_specs) else 16
 
 
 def attention_for(key_ranges: Tensor, config: ModelConfig) -> Attend:
@@ -46,7 +47,7 @@ def _windowed(key_ranges: Tensor, window: int | None) -> Tensor:
 def _masked_attention(key_ranges: Tensor, window: int | None, config: ModelConfig) -> Mix:
     ranges, length = _windowed(key_ranges, window), key_ranges.shape[2]
     visible = _sees(ranges[:, :, None, :, None].unbind(), torch.arange(length, device=ranges.device))
-    if _is_sparse(length, config, ranges.device):
+    if _is_sparse(length, [spec for spec in config.layer_specs if spec.window == window], ranges.device):
         return partial(_flex(), block_mask=block_mask(key_ranges, visible, window), enable_gqa=True)
     return partial(_dense, bias=torch.where(visible, 0.0, -torch.inf).to(torch.bfloat16))
 
@@ -72,9 +73,9 @@ def _sees(bounds: Sequence[Tensor], key: Tensor) -> Tensor:
     return ((clean_first <= key) & (key < clean_stop)) | ((noisy_first <= key) & (key < noisy_stop))
 
 
-def _is_sparse(length: int, config: ModelConfig, device: torch.device) -> bool:
-    wide_enough = all(spec.head_dim >= 16 for spec in config.layer_specs)
-    return device.type == "cuda" and length > SPARSE_ABOVE and wide_enough
+def _is_sparse(length: int, layers: Sequence[LayerSpec], device: torch.device) -> bool:
+    heads_fit = all(spec.head_dim in SPARSE_HEAD_DIMS for spec in layers)
+    return device.type == "cuda" and length > SPARSE_ABOVE and heads_fit
 
 
 @cache

@@ -1,11 +1,13 @@
 """Compares a trained model with its source, by a loss that favours no objective and no block size.
 
 A token is scored given the true text before it, with the rest of its block masked. That is how decoding
-meets it, and in blocks of one it is an autoregressive model's own loss.
+meets it, and in blocks of one it is an autoregressive model's own loss. A model that has no mask sees random
+tokens in its place.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -56,11 +58,18 @@ def next_token_losses(
     return torch.cat(losses).cpu()
 
 
+def autoregressive_loss(trainable: TrainableModel, draws: Sequence[Draw], at_once: int) -> float:
+    """Of a seeded model's causal rows, over whole replies. In blocks of one, every token is a seed."""
+    whole = [(example, np.arange(example.prompt_length, len(example.tokens))) for example, _ in draws]
+    config = replace(trainable.model.config, block_size=1)
+    return next_token_losses(trainable, config, whole, at_once).mean().item()
+
+
 def describe_comparison(
-    source: str, before: Tensor, after: Tensor, decoded: Mapping[str, tuple[float, float]]
+    source: str, before: Tensor, after: Tensor, others: Mapping[str, tuple[float, float]]
 ) -> list[str]:
-    """`before` and `after` are next-token losses, and `decoded` holds the two models' other scores."""
-    figures = {"next-token loss": (before.mean().item(), after.mean().item()), **decoded}
+    """`before` and `after` are next-token losses, and `others` holds the two models' other scores."""
+    figures = {"next-token loss": (before.mean().item(), after.mean().item()), **others}
     compared = "; ".join(
         f"{name.replace('_', ' ')} {old:.3f} before, {new:.3f} after" for name, (old, new) in figures.items()
     )
@@ -82,7 +91,8 @@ def _mask_block_ends(example: Example, scored: NDArray[np.int64], config: ModelC
     weights[scored] = 1
     for position in scored:
         masked[position : length if config.attention == "full" else grid.end(position)] = True
-    noisy = np.where(masked, config.mask_id or 0, clean)
+    random_tokens = np.random.default_rng([*scored, *example.tokens]).integers(config.vocab_size, size=length)
+    noisy = np.where(masked, random_tokens if config.mask_id is None else config.mask_id, clean)
     return Noised(clean, noisy, masked, weights, example.prompt_length, grid, windows=grid)
 
 

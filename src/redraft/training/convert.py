@@ -10,20 +10,22 @@ from redraft.checkpoint.tokenizer import MASK_NAMES
 from redraft.checkpoint.weights import StoredWeights, read_all
 from redraft.errors import require
 from redraft.training.output import copy_description, save_weights
+from redraft.training.source import require_unquantized
 from redraft.utils.files import locked, new_folder, read_json, write_json
 
 MASK = MASK_NAMES[0]
 VOCAB_MULTIPLE = 64  # keeps the head's product aligned
 
 
-def convert(model: str, output: Path, block_size: int = 32) -> None:
+def convert(model: str, output: Path, block_size: int = 32, revision: str | None = None) -> None:
     """Adds a mask token and keeps the logit shift.
 
     In blocks of 1 the result is the model that it was, so that is how it decodes until it has been trained.
     """
     require(block_size > 1, f"block_size must be at least 2, not {block_size}")
-    source = describe_checkpoint(model)
-    require(source.config.mask_id is None, f"{source.name} is a diffusion model already; go on to train")
+    source = describe_checkpoint(model, revision=revision)
+    require(source.config.autoregressive, f"{source.name} is a diffusion model already; go on to train")
+    require_unquantized(source)
     with locked(output), new_folder(output) as folder:
         weights = StoredWeights(source.with_weights().folder)
         copy_description(source.folder, folder)

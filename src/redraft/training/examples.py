@@ -98,6 +98,15 @@ class ExampleEncoder:
             self._report_lost_parts(reply, tokenizer.escape(content))
             return self._ended([*prompt, *tokenizer.encode_reply(content, self.limit)], len(prompt))
         self._report_lost_parts(reply, whole)
+        # A reply with no reasoning of its own follows the prompt's empty block, as it will in decoding.
+        style = tokenizer.call_format
+        opened = asked.rfind(style.reasoning_opener)
+        if (
+            asked.rstrip().endswith(style.reasoning_closer)
+            and 0 <= opened <= agreed
+            and style.reasoning_closer not in whole[opened:]
+        ):
+            whole = asked + whole[opened:]
         tokens = tokenizer.encode_rendered(whole, self.limit)
         return self._ended(tokens, shared_length(prompt, tokens))
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recompute
 
+from redraft.kernels.reference import soft_cap
 from redraft.models.transformer import Transformer
 from redraft.training.batch import Noised, collate
 from redraft.training.recipe import Recipe
@@ -57,7 +58,8 @@ def _chance_of_reaching(losses: Tensor, examples: Sequence[Noised]) -> Tensor:
 
 
 def logits_of(model: Transformer, hidden: Tensor) -> Tensor:
-    return F.linear(hidden, model.head.weight).float()
+    """`model.logits`, but with its product in the run's precision."""
+    return soft_cap(F.linear(hidden, model.head.weight).float(), model.config.logit_cap)
 
 
 def rows_at_once(model: Transformer) -> int:

@@ -50,7 +50,8 @@ class Budget:
         )
 
     def needed(self, plan: Plan) -> float:
-        return (self._weights() + self._activations(plan) + 16 * self.logits_at_once) / HEADROOM
+        a_logit = 24 if self.config.logit_cap else 16  # bytes, with its copies and gradient
+        return (self._weights() + self._activations(plan) + a_logit * self.logits_at_once) / HEADROOM
 
     def _plans(self) -> list[Plan]:
         recipe, share = self.recipe, math.ceil(self.recipe.batch_size / self.processes)
@@ -103,7 +104,10 @@ class Budget:
         # In mixed precision, each layer's 16-bit copy of its weights is kept for the gradient too.
         casts = 2 * _sizes(config).layer if self.activation_bytes == 2 and not self.recipe.lora_rank else 0
         layers = 2 if plan.gradient_checkpointing else config.layers + 1
-        return layers * (positions * a_layer + casts) + positions * 4 * width * config.layers
+        outside_layers = 4 * width * config.layers
+        if config.self_conditioning_width:
+            outside_layers += 4 * 6 * width + self.activation_bytes * 4 * config.self_conditioning_width
+        return layers * (positions * a_layer + casts) + positions * outside_layers
 
     def _layer_activations(self, spec: LayerSpec) -> int:
         """In bytes, for one position."""
@@ -113,7 +117,8 @@ class Budget:
             narrow += spec.moe.top_k * (3 * width + 4 * spec.moe.width)
         if self.dense_scores:
             narrow += spec.heads * self.positions
-        in_float32 = (8 if spec.output_norms else 4) * width + 2 * heads
+        norms = 2 + 2 * spec.output_norms + 4 * spec.mlp_beside_experts
+        in_float32 = 2 * norms * width + 2 * heads
         return 4 * in_float32 + self.activation_bytes * narrow
 
 

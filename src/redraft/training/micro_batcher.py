@@ -14,7 +14,7 @@ from redraft.training.data import Example
 from redraft.training.objectives import Noiser
 from redraft.training.parallel_context import ParallelContext
 from redraft.training.recipe import Recipe
-from redraft.training.rollout import rehearse, roll_out
+from redraft.training.rollout import rehearse, roll_out, self_condition
 from redraft.training.trainable_model import TrainableModel
 
 
@@ -38,26 +38,29 @@ class MicroBatcher:
         chosen = {index: examples[index % len(examples)] for index in indices.tolist()}
         longest_reply = max(len(example.tokens) - example.prompt_length for example in chosen.values())
         count = math.ceil(len(indices) / self.parallel.size / self.micro_batch_size)
+        predicts_first = self.recipe.copies > 1 or self.recipe.objective == "denoise"
         for own in np.array_split(indices[self.parallel.rank :: self.parallel.size], count):
             ready: list[Noised] = []
-            second_copies: list[tuple[Noiser, Noised]] = []  # whose masks are still to be filled in
+            unfinished: list[tuple[Noiser, Noised]] = []  # to be filled in, or self-conditioned
             for index in own.tolist() or indices[:1].tolist():
                 noiser = Noiser(
                     self.recipe, self.source, np.random.default_rng([self.recipe.seed, step, index])
                 )
                 noised = noiser.noise(chosen[index], block_sizes, longest_reply)
-                if index < len(examples):
-                    ready += noised
+                if index >= len(examples) or noiser.draw_self_conditioning():
+                    unfinished.append((noiser, noised[0]))
                 else:
-                    second_copies.append((noiser, noised[0]))
-            if second_copies:
-                ready += self._fill_in(second_copies)
-            elif self.recipe.copies > 1 and self.parallel.size > 1:
-                self._fill_in([(noiser, noised[0])])
-            yield ready if len(own) else [ready[0]._replace(weights=0 * ready[0].weights)]
+                    ready += noised
+            if unfinished:
+                ready += self._finish(unfinished)
+            elif predicts_first and self.parallel.size > 1:
+                self._finish([(noiser, noised[0])])
+            yield ready if len(own) else [ready[0].supervising(0 * ready[0].weights)]
 
-    def _fill_in(self, pairs: list[tuple[Noiser, Noised]]) -> list[Noised]:
+    def _finish(self, pairs: list[tuple[Noiser, Noised]]) -> list[Noised]:
         recipe, noisers, noised = self.recipe, [noiser for noiser, _ in pairs], [each for _, each in pairs]
+        if recipe.objective == "denoise":
+            return self.trainable(partial(self_condition, examples=noised))
         if recipe.objective == "uniform":
             return [noiser.scramble(example) for noiser, example in pairs]
         if recipe.rehearse is not None:

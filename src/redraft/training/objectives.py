@@ -49,11 +49,29 @@ class Noiser:
         if self.source.config.attention == "block_causal":  # which never sees the later ones
             blank, positions = blank._replace(clean=blank.clean[:end]), positions[:end]
         block = (blank.start <= positions) & (positions < end)
+        if blank.causal_weights.any():
+            in_block = block & (blank.causal_weights[:end] > 0)
+            blank = blank._replace(causal_weights=self.recipe.ar_loss_weight * shares(in_block))
         half = self.rng.random(len(positions)) < self._draw_rate()
         return [
             self._with(blank, masks | (positions >= end), shares(masks & reply[: len(masks)]))
             for masks in (block & half, block & ~half)
         ]
+
+    def denoise(self, blank: Noised, reply: Mask) -> list[Noised]:
+        """DiffusionGemma's: random tokens in each canvas, at its own rate, and the mean loss over all."""
+        positions = np.arange(len(reply))
+        ends, canvas = np.unique(blank.grid.end(positions), return_inverse=True)
+        low, high = self.recipe.mask_ratio
+        noised = self._draw_masks(blank, self.rng.uniform(low, high, len(ends))[canvas])
+        noised |= ~reply & (positions >= blank.start)  # what follows a piece of a longer text is unknown
+        noisy = np.where(
+            noised, self.rng.integers(self.source.config.vocab_size, size=len(reply)), blank.clean
+        )
+        return [blank._replace(noisy=noisy, masked=noised, weights=shares(reply))]
+
+    def draw_self_conditioning(self) -> bool:
+        return self.recipe.objective == "denoise" and self.rng.random() < self.recipe.self_conditioning
 
     def scramble(self, example: Noised) -> Noised:
         """Uniform noise: random tokens in place of the masks."""
@@ -81,6 +99,9 @@ class Noiser:
         if config.attention == "full":
             windows = BlockGrid(len(clean) - start, start)
         blank = Noised(clean, clean, positions < 0, np.zeros(len(clean)), start, grid, windows)
+        if config.causal_context:
+            said = (start <= positions) & (positions < end)
+            blank = blank._replace(causal_weights=recipe.ar_loss_weight * shares(said))
         return blank, (start <= positions) & (positions < supervised_end)
 
     def _choose(self, options: tuple[int, ...]) -> int:
@@ -90,7 +111,7 @@ class Noiser:
         low, high = self.recipe.mask_ratio
         return self.rng.uniform(low, high)
 
-    def _draw_masks(self, blank: Noised, rate: float) -> Mask:
+    def _draw_masks(self, blank: Noised, rate: float | NDArray[np.float64]) -> Mask:
         """At one rate, or in some windows as a suffix, where no later token gives a result away."""
         recipe, rng, size = self.recipe, self.rng, blank.windows.size
         positions = np.arange(len(blank.clean))
@@ -106,6 +127,9 @@ class Noiser:
         return masks & (positions >= blank.start)
 
     def _with(self, blank: Noised, masks: Mask, weights: NDArray[np.float64]) -> Noised:
+        # A seed is learnt like any other token, but is written before its window's first step.
+        if self.source.config.seeded:
+            masks = masks & ((np.arange(len(masks)) - blank.windows.origin) % blank.windows.size > 0)
         noisy = np.where(masks, self.source.config.mask_id or 0, blank.clean)
         return blank._replace(noisy=noisy, masked=masks, weights=weights)
 
@@ -116,6 +140,7 @@ OBJECTIVES: dict[str, Callable[[Noiser, Noised, Mask], list[Noised]]] = {
     "oput": Noiser.oput,
     "uniform": Noiser.oput,
     "dparallel": Noiser.dparallel,
+    "denoise": Noiser.denoise,
 }
 
 

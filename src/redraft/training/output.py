@@ -17,15 +17,16 @@ from redraft.checkpoint.checkpoint import (
 from redraft.errors import RedraftError
 from redraft.utils.files import copy_file, read_json, replacing, write_json
 
+FOR_OTHER_TOOLS = ("*.py", "*processor_config.json")
 TYING_KEYS = ("tie_word_embeddings", "weight_tying")
 
 
 def copy_description(source: Path, target: Path, config: dict[str, Any] | None = None) -> None:
     """`config` holds changes to config.json.
 
-    The family's modelling code goes along unread, since other tools cannot load the weights without it.
+    Modelling code and image settings go along unread, since other tools cannot load the model without them.
     """
-    for name in [*DESCRIPTION_FILES, *(path.name for path in source.glob("*.py"))]:
+    for name in [*DESCRIPTION_FILES, *(path.name for each in FOR_OTHER_TOOLS for path in source.glob(each))]:
         if name == "config.json" and config:
             write_json(target / name, read_json(source / name) | config)
         elif (source / name).exists():

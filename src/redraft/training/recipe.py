@@ -21,6 +21,7 @@ OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
         "learning_rate": 2e-5, "mask_ratio": (0.5, 0.5), "lora_rank": 128, "epochs": 6,
         "warmup": 0, "decay": 0,
     },
+    "denoise": {"learning_rate": 1.5e-4, "mask_ratio": (0.001, 1.0)},
 }  # fmt: skip
 
 
@@ -46,7 +47,7 @@ class Recipe(LoopSettings):
     )  # fmt: skip
 
     data: str
-    objective: Literal["masked", "mdlm", "oput", "uniform", "dparallel"]
+    objective: Literal["masked", "mdlm", "oput", "uniform", "dparallel", "denoise"]
     mask_ratio: tuple[float, ...]
     # Data
     prompt_column: str | None = None
@@ -66,6 +67,8 @@ class Recipe(LoopSettings):
     focus: float = 0.0
     entropy_weight: float = 2.0
     entropy_temperature: float = 0.5
+    self_conditioning: float = 0.5
+    ar_loss_weight: float = 1.0
     # Optimisation
     lora_rank: int = 0
     epochs: float = 2.0
@@ -81,9 +84,9 @@ class Recipe(LoopSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, "micro_batch_size max_length block_size validation_count", 1)
-        check_range(self, "eos_tokens canvas epochs lora_rank focus entropy_weight", 0)
+        check_range(self, "eos_tokens canvas epochs lora_rank focus entropy_weight ar_loss_weight", 0)
         check_range(self, "entropy_temperature", 0.01)
-        check_range(self, "suffix_share suffix_gaps rehearse", 0, 1)
+        check_range(self, "suffix_share suffix_gaps rehearse self_conditioning", 0, 1)
         require(self.rehearse is None or self.objective == "masked", "rehearse is for the masked objective")
         require(min(self.windows, default=0) > 0, "windows must list sizes of at least 1 block")
         require(self.revises or self.windows == (1,), "windows is for the oput and uniform objectives")

@@ -9,7 +9,7 @@ from torch import Tensor
 from redraft.models.transformer import Transformer
 from redraft.training.batch import Noised, collate
 from redraft.training.loss import logits_of, rows_at_once
-from redraft.training.objectives import shares
+from redraft.training.objectives import Mask, shares
 
 
 @torch.no_grad()
@@ -57,10 +57,32 @@ def rehearse(model: Transformer, examples: Sequence[Noised], threshold: float) -
     return rehearsed
 
 
+@torch.no_grad()
+def self_condition(model: Transformer, examples: Sequence[Noised]) -> list[Noised]:
+    """Shows each canvas the soft embeddings of a first prediction, as every step but its first sees."""
+    hidden, counts = _predicting(
+        model, examples, [np.arange(len(each.clean)) >= each.start for each in examples]
+    )
+    soft = [
+        model.embedding.expected(logits_of(model, rows).softmax(dim=-1))
+        for rows in hidden.split(rows_at_once(model))
+    ]
+    pairs = zip(examples, torch.cat(soft).split(counts), strict=True)
+    return [example._replace(soft_embeddings=own) for example, own in pairs]
+
+
 def _at_masks(model: Transformer, examples: Sequence[Noised]) -> tuple[Tensor, list[int]]:
-    """The hidden states that predict the masks, and how many each example has."""
-    asking = [example._replace(weights=example.masked.astype(np.float64)) for example in examples]
-    counts = [int(example.masked.sum()) for example in examples]
+    return _predicting(model, examples, [example.masked for example in examples])
+
+
+def _predicting(
+    model: Transformer, examples: Sequence[Noised], chosen: Sequence[Mask]
+) -> tuple[Tensor, list[int]]:
+    """The hidden states that predict the chosen positions, and how many each example has."""
+    asking = [
+        example.supervising(own.astype(np.float64)) for example, own in zip(examples, chosen, strict=True)
+    ]
+    counts = [int(own.sum()) for own in chosen]
     return collate(asking, model.config, model.frequencies.device).hidden(model)[: sum(counts)], counts
 
 

@@ -11,9 +11,17 @@ class LoopSettings:
     """docs/training.md explains each setting."""
 
     # A run may be lengthened or moved, and its model counts by content. Any other change makes another run.
-    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = ("model", "steps", "output", "save_every", "device")
+    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = (
+        "model",
+        "revision",
+        "steps",
+        "output",
+        "save_every",
+        "device",
+    )
 
     model: str
+    revision: str | None = None
     output: str
     learning_rate: float
     steps: int | None = None

@@ -13,7 +13,7 @@ from redraft.checkpoint.checkpoint import Checkpoint
 from redraft.checkpoint.model_loader import build_empty, load_model
 from redraft.checkpoint.weights import Weights
 from redraft.errors import needs_extra
-from redraft.models.layers import Linear
+from redraft.models.layers import Linear, OutputScale
 from redraft.models.transformer import Transformer
 from redraft.training.parallel_context import ParallelContext
 from redraft.training.recipe import Recipe
@@ -44,6 +44,8 @@ class TrainableModel(nn.Module):
             if recomputes:
                 layer.forward = partial(recompute, layer.forward, use_reentrant=False)
             for module in layer.modules():
+                if isinstance(module, OutputScale):  # some loaders insist that its two factors stay equal
+                    module.requires_grad_(False)
                 # These compute in float32, so they are gathered apart from the layer's matrices.
                 if mixed and getattr(module, "keeps_float32", False):
                     parallel.shard(module)
@@ -55,8 +57,9 @@ class TrainableModel(nn.Module):
                 source.config, source.family.names, weights, parallel.device,
                 held_dtype(recipe, weights.dtype, mixed), finish_layer=prepare,
             )  # fmt: skip
-        for part in (self.model.embedding, self.model.norm, self.model.head):
-            part.requires_grad_(not recipe.lora_rank)
+        for part in self.model.children():
+            if part is not self.model.layers:
+                part.requires_grad_(not recipe.lora_rank)
         parallel.shard(self)
 
     def forward(self, function: Callable[[Transformer], T]) -> T:

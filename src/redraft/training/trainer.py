@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 
 from redraft.checkpoint.checkpoint import RECORD_FILE, Checkpoint, describe_checkpoint
+from redraft.checkpoint.draft_adapter import takes_draft_adapter
 from redraft.checkpoint.identity import model_identity
 from redraft.checkpoint.layout import published_tensors
 from redraft.checkpoint.model_loader import build_empty
 from redraft.checkpoint.weights import StoredWeights, Weights
-from redraft.decoding import parse_decoder
 from redraft.errors import require
+from redraft.models.families.standard import UNUSED
 from redraft.training import version1
 from redraft.training.batch import Noised
-from redraft.training.comparison import describe_comparison, draw_tokens, next_token_losses
+from redraft.training.comparison import (
+    autoregressive_loss,
+    describe_comparison,
+    draw_tokens,
+    next_token_losses,
+)
 from redraft.training.data import BatchOrder, Example, read_examples, read_version_1_examples
 from redraft.training.loop import TrainingLoop
 from redraft.training.loss import LOGITS_AT_ONCE, loss
@@ -30,14 +36,18 @@ from redraft.training.micro_batcher import MicroBatcher
 from redraft.training.output import save_checkpoint
 from redraft.training.parallel_context import ParallelContext
 from redraft.training.recipe import OBJECTIVE_DEFAULTS, Recipe
-from redraft.training.source import settle_tied_head, with_fitting_objective, with_target_traits
+from redraft.training.source import (
+    decoder_for_result,
+    settle_tied_head,
+    with_family_settings,
+    with_fitting_objective,
+    with_target_traits,
+)
 from redraft.training.trainable_model import TrainableModel, held_dtype
 from redraft.training.validation import decode_and_score
 from redraft.utils.devices import usable_memory
 from redraft.utils.files import read_json
 from redraft.utils.identity import DIGEST_PREFIX
-
-LEARNT_DECODERS = {"oput": "spd:threshold=0.5", "uniform": "spd:threshold=0.5", "dparallel": "entropy"}
 
 
 class Trainer(TrainingLoop[Recipe]):
@@ -47,12 +57,12 @@ class Trainer(TrainingLoop[Recipe]):
         earlier = saved.get("identity", {})
         self.source = self.describe_source()
         self.target = with_target_traits(self.source, recipe)
+        recipe = with_family_settings(recipe, self.target)
         if earlier.get("objective") in OBJECTIVE_DEFAULTS and "objective" not in recipe.given:
             self.recipe = recipe = recipe.with_objective(earlier["objective"])
         else:
             self.recipe = recipe = with_fitting_objective(recipe, self.source, self.target)
-        best = LEARNT_DECODERS.get(recipe.objective, self.source.family.safe_decoder)
-        self.decoder = str(parse_decoder(recipe.decoder or ("redraft" if max(recipe.windows) > 1 else best)))
+        self.decoder = str(decoder_for_result(recipe, self.target))
 
         data = self._read_data(earlier.get("data"))
         self.order = BatchOrder(self.examples, recipe.batch_size, recipe.copies, recipe.seed)
@@ -67,6 +77,7 @@ class Trainer(TrainingLoop[Recipe]):
         configs = (self.source.config, self.target.config)
         self.draws = draw_tokens(self.held_out or self.examples, configs, steps * recipe.batch_size)
         self.source_losses = self._next_token_losses(self.source)
+        self.source_causal_loss = self._causal_loss()
         self.scores: dict[str, float] = {}  # the latest validation's
         self.start(self.trainable.trained(), steps)
         if saved.get("format_version") == 1 and recipe.lora_rank:
@@ -79,7 +90,9 @@ class Trainer(TrainingLoop[Recipe]):
         """A trait that the source leaves open is the recipe's, or else the one that this run began with."""
         chosen = {key: value for key, value in asdict(self.recipe).items() if value is not None}
         assumed = read_json(self.output / RECORD_FILE) | chosen
-        return describe_checkpoint(self.recipe.model, with_code=True, assumed=assumed)
+        return describe_checkpoint(
+            self.recipe.model, with_code=True, revision=self.recipe.revision, assumed=assumed
+        )
 
     def open_weights(self) -> Weights:
         return StoredWeights(self.source.with_weights().folder)
@@ -101,7 +114,8 @@ class Trainer(TrainingLoop[Recipe]):
 
     def _read(self, data: str, most: int | None = None) -> list[Example]:
         examples = read_examples(data, self.recipe, self.target, most)
-        if self.target.config.shift:  # no row comes before a text's first token to predict it
+        config = self.target.config
+        if config.shift or config.causal_context:  # no row comes before a text's first token to predict it
             examples = [
                 example._replace(prompt_length=max(example.prompt_length, 1))
                 for example in examples
@@ -112,7 +126,10 @@ class Trainer(TrainingLoop[Recipe]):
 
     def _load_model(self, weights: Weights, head_was_trained_apart: bool) -> None:
         recipe, stored = self.recipe, set(weights.shapes)
+        self.unused: dict[str, Tensor] = {}  # such as a vision tower, which the output keeps as it is
         if isinstance(weights, StoredWeights):
+            prefixes = self.source.family.names.get(UNUSED, ()) if self.parallel.leads else ()
+            self.unused = {name: weights.read(name) for name in stored if name.startswith(prefixes)}
             self.target = settle_tied_head(self.target, weights, head_was_trained_apart)
         self.stored_dtype, self.head_copies = weights.dtype, stored - weights.shapes.keys()
         self.budget = self._budget(weights.dtype)
@@ -165,20 +182,30 @@ class Trainer(TrainingLoop[Recipe]):
 
     def closing_report(self) -> list[str]:
         before, after = self.source_losses, self._next_token_losses(self.target)
-        decoded = {}
+        others = {name: (self.source_causal_loss[name], new) for name, new in self._causal_loss().items()}
         if self.held_out:
             now = self.scores or self.validate()
-            decoded = {
+            others |= {
                 name: (old, now[name]) for name, old in self._decode(self.source.folder, self.source).items()
             }
         data = "the validation data" if self.held_out else "the training data"
+        stale = f"; any draft adapter of {self.source.name} fits only the old weights, and is left out"
         return [
-            f"Wrote {self.recipe.output}, whose decoder is {self.decoder}",
-            *describe_comparison(f"{self.source.name}, on {data}", before, after, decoded),
+            f"Wrote {self.recipe.output}, whose decoder is {self.decoder}"
+            + stale * takes_draft_adapter(self.source),
+            *describe_comparison(f"{self.source.name}, on {data}", before, after, others),
         ]
 
     def _next_token_losses(self, checkpoint: Checkpoint) -> Tensor:
         return next_token_losses(self.trainable, checkpoint.config, self.draws, self.plan.micro_batch_size)
+
+    def _causal_loss(self) -> dict[str, float]:
+        """Of a model that also decodes autoregressively."""
+        if not (self.source.config.causal_context and self.source.config.seeded):
+            return {}
+        return {
+            "autoregressive loss": autoregressive_loss(self.trainable, self.draws, self.plan.micro_batch_size)
+        }
 
     def _decode(self, folder: Path, checkpoint: Checkpoint) -> dict[str, float]:
         with self.parallel.leader_only() as leads:
@@ -192,7 +219,7 @@ class Trainer(TrainingLoop[Recipe]):
         tensors = published_tensors(
             build_empty(self.trainable.model.config), self.source.family.names, weights
         )
-        return tensors | dict.fromkeys(self.head_copies, weights["head.weight"])
+        return tensors | self.unused | dict.fromkeys(self.head_copies, weights["head.weight"])
 
     def _loss(self, noised: list[Noised]) -> Tensor:
         return self.trainable(partial(loss, examples=noised, recipe=self.recipe))

@@ -37,7 +37,9 @@ def _score(llm: LLM, examples: Sequence[Example]) -> dict[str, float]:
     longest = max(len(example.tokens) - example.prompt_length for example in examples)
     # Room to run on, except where the canvas's length changes the answer.
     wanted = max(longest, DEFAULT_MAX_TOKENS["full"]) if llm.config.attention == "full" else 2 * longest
-    results = llm.generate(prompts, max_tokens=min(wanted, llm.config.context - max(map(len, prompts))))
+    results = llm.generate(
+        prompts, max_tokens=min(wanted, llm.config.context - max(map(len, prompts))), seed=0
+    )
 
     replies = [llm.tokenizer.decode(example.tokens[example.prompt_length :].tolist()) for example in examples]
     speed = sum(len(result.token_ids) for result in results) / sum(result.forwards for result in results)

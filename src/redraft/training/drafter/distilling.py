@@ -60,6 +60,7 @@ def write_corpus(
         if own := missing[parallel.rank :: parallel.size]:
             llm = LLM(
                 recipe.model,
+                revision=recipe.revision,
                 device=parallel.device,
                 quantize=recipe.quantize,
                 drafter=None,

@@ -28,6 +28,7 @@ from redraft.training.drafter.recipe import DrafterRecipe
 from redraft.training.drafter.validation import tokens_per_forward
 from redraft.training.loop import TrainingLoop
 from redraft.training.parallel_context import ParallelContext
+from redraft.training.source import require_unquantized
 from redraft.utils.identity import digest
 
 MICRO_BATCH = {"cpu": 16, "mps": 16, "cuda": 64}
@@ -42,11 +43,12 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
         self, recipe: DrafterRecipe, parallel: ParallelContext | None, new_bar: Callable[[], ProgressBar]
     ) -> None:
         super().__init__(recipe, parallel)
-        self.target = target = describe_checkpoint(recipe.model)
+        self.target = target = describe_checkpoint(recipe.model, revision=recipe.revision)
         require(
-            target.config.mask_id is None,
+            target.config.autoregressive,
             f"{target.name} is a diffusion model, which needs no drafter; choose another objective",
         )
+        require_unquantized(target)
         layers, prompts = recipe.target_layers(target.config.layers), read_prompts(recipe, target)
         require(len(prompts) + recipe.prompts_to_write > 1, "one prompt is too few; give more data, or none")
         earlier = choose_drafter(recipe.start_from, target.with_weights())
@@ -147,7 +149,11 @@ class DrafterTrainer(TrainingLoop[DrafterRecipe]):
             if leads:
                 recipe, corpus = self.recipe, self.corpus
                 llm = LLM(
-                    recipe.model, drafter=self.output, device=self.parallel.device, quantize=recipe.quantize
+                    recipe.model,
+                    revision=recipe.revision,
+                    drafter=self.output,
+                    device=self.parallel.device,
+                    quantize=recipe.quantize,
                 )
                 prompts = [
                     corpus.tokens[index][: corpus.prompt_lengths[index]].tolist()

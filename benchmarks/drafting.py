@@ -7,8 +7,9 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import drafting_peers as peers
 import numpy as np
@@ -17,6 +18,7 @@ from spec_bench import read_prompts
 from redraft import DEFAULT_MODEL, LLM
 from redraft.cli.progress import print_table
 from redraft.decoding.copying import loop_start
+from redraft.kernels.cpu import matmul
 
 DECODERS = {
     "autoregressive": "autoregressive",
@@ -89,16 +91,34 @@ MEASURES = {
 def batched(llm, prompts, size, args):
     """Short prompts only, read beforehand, so that the time is decoding's. The median of the repeats."""
     short = [prompt for kind, prompt in prompts if kind in ("chat", "questions", "maths")]
-    chosen, speeds = [short[index * len(short) // size] for index in range(size)], defaultdict(list)
+    chosen, runs = [short[index * len(short) // size] for index in range(size)], defaultdict(list)
     llm.generate(chosen, max_tokens=1)
     for name in args.decoders * args.repeats:
+        options = {"max_tokens": args.max_tokens, "decoder": DECODERS[name], "ignore_eos": True}
+        with timing_products() as products:
+            start = time.perf_counter()
+            tokens = sum(len(each.token_ids) for each in llm.generate(chosen, **options))
+            seconds = time.perf_counter() - start
+        runs[name].append((tokens / seconds, sum(products) / seconds))
+    for name, own in runs.items():
+        speed, share = np.median(own, axis=0)
+        print(
+            f"batch {size}, {name}: {speed:.0f} tokens/s, with {share:.0%} of the time in the CPU's products"
+        )
+
+
+@contextmanager
+def timing_products():
+    product, seconds = matmul.product, []
+
+    def timed(*operands):
         start = time.perf_counter()
-        results = llm.generate(chosen, max_tokens=args.max_tokens, decoder=DECODERS[name], ignore_eos=True)
-        speeds[name].append(sum(len(each.token_ids) for each in results) / (time.perf_counter() - start))
-    print(
-        f"batch {size}:",
-        ", ".join(f"{name} {statistics.median(own):.0f} tokens/s" for name, own in speeds.items()),
-    )
+        output = product(*operands)
+        seconds.append(time.perf_counter() - start)
+        return output
+
+    with patch.object(matmul, "product", timed):
+        yield seconds
 
 
 if __name__ == "__main__":

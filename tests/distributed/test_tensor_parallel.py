@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from redraft import LLM, Options, RedraftError
 from redraft.errors import EngineLost, KVLost
 from short_of_memory import fail_on_long_steps
-from support import FAMILIES, GOLDEN, golden_llm, mixed_jobs, run, wait_until
+from support import ALL_FAMILIES, GOLDEN, golden_llm, mixed_jobs, run, wait_until
 from traces import TRACES, check_trace
 
 ENDLESS = {"max_tokens": 200, "ignore_eos": True, "decoder": "vanilla"}
@@ -34,7 +34,7 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_two_ranks_give_the_golden_traces(family):
     names = [name for name, (own, _) in TRACES.items() if own == family]
     for attention in {TRACES[name][1]["params"].get("attention") for name in names}:

@@ -13,8 +13,9 @@ from redraft.decoding.grid import CAUSAL
 from redraft.decoding.spans import Span, with_tree
 from redraft.decoding.tree import ROOT, DraftTree
 from redraft.kernels import quantization, reference
-from redraft.kernels.cpu import simd
-from redraft.kernels.cpu.packing import PackedMatrix
+from redraft.kernels.cpu import reduce, simd, soft_embedding
+from redraft.kernels.cpu.packing import PackedMatrix, as_array
+from redraft.kernels.sampling import Sampling, gumbel_table, reduce_logits
 from redraft.models.ops import PLAIN
 from redraft.models.rope import layer_rotations, rope_frequencies
 from redraft.models.transformer import SelfAttention
@@ -109,6 +110,37 @@ def test_attention_over_scattered_pages_equals_the_plain_one(dtype, dim, qk_norm
     torch.testing.assert_close(
         fast.read(0, pages[0], 67), plain.read(0, pages[0], 67), atol=5 * error, rtol=0
     )
+
+
+@pytest.mark.parametrize("vocab", [7, 256, 1301])
+def test_logits_reduce_as_in_the_reference(vocab):
+    """With a banned token, a tie for the top, and rows that sample beside rows that do not."""
+    torch.manual_seed(0)
+    logits = 6 * torch.randn(9, vocab)
+    logits[:, 2], logits[0, 5], logits[0, -1] = -torch.inf, 40, 40
+    sampling = Sampling(torch.arange(9.0) % 3 * 2, torch.ones(9), torch.zeros(9), 1000 * torch.arange(9.0))
+    noise = [each.numpy() for each in (sampling.temperature, sampling.noise_offset, gumbel_table(vocab, CPU))]
+    ours = logits.clone()
+    reduced = reduce.reduce_logits(ours.numpy(), np.zeros((0, 0), np.int64), *noise, True, 2)
+    expected = reduce_logits(logits, sampling, None, with_entropy=True)
+    torch.testing.assert_close(torch.from_numpy(reduced), expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(ours, logits)  # both now hold probabilities
+
+
+def test_the_soft_cap_holds_for_logits_of_any_size():
+    logits = torch.tensor([[0, 1e-3, -0.7, 12, -45, 3e3, -1e30]])
+    expected = reference.soft_cap(logits, 30)
+    reduce.soft_cap(logits.numpy(), 30.0, 2)
+    torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 0.004)])
+def test_soft_embeddings_equal_the_product_whatever_their_batch(dtype, error):
+    torch.manual_seed(0)
+    probabilities, table = torch.randn(11, 701).softmax(dim=-1), torch.randn(701, 75).to(dtype)
+    ours = soft_embedding.expected(probabilities.numpy(), as_array(table), 2)
+    assert relative_error(ours, probabilities @ table.float()) < error
+    assert np.array_equal(soft_embedding.expected(probabilities[-1:].numpy(), as_array(table), 1), ours[-1:])
 
 
 @pytest.mark.skipif(not simd.AVX512, reason="the tests above already ran on AVX2")

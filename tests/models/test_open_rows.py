@@ -72,3 +72,33 @@ def test_diffusion_gemma_against_transformers(fused, tmp_path):
         ).logits
     llm = LLM(tmp_path, device="cpu", fused=fused)
     assert_close(open_logits(llm, context[0], canvas[0], previous[0]), expected[0])
+
+
+@BACK_ENDS
+def test_soft_embeddings_are_made_a_few_rows_at_a_time_and_dropped_with_their_request(fused, monkeypatch):
+    llm = golden_llm("diffusion_gemma", fused=fused)
+    runner, options = (
+        llm.engine.runner,
+        {"max_tokens": 80, "block_size": 80, "decoder": "entropy_bound:steps=3"},
+    )
+    [whole] = llm.generate([[5, 6, 7]], **options)
+    rows, soft_embed = [], runner.ops.soft_embed
+    monkeypatch.setattr(runner, "logits_at_once", 1)
+    monkeypatch.setattr(
+        runner.ops, "soft_embed", lambda table, p: rows.append(len(p)) or soft_embed(table, p)
+    )
+    assert [each.token_ids for each in llm.generate([[5, 6, 7]] * 3, **options)] == [whole.token_ids] * 3
+    assert max(rows) == 32
+    llm.generate([[5]], **options)
+    assert len(runner.soft_embeddings._held) == 1
+
+
+@BACK_ENDS
+@pytest.mark.parametrize("family", ["diffusion_gemma", "nemotron", "fast_dllm_v2"])
+def test_quantised_models_stay_near_their_logits_and_decode(family, fused):
+    ids = list(range(20, 52))
+    exact = golden_llm(family).logits(ids)
+    for mode, least in (("int8", 0.99), ("int4", 0.8)):
+        llm = LLM(GOLDEN / family, device="cpu", quantize=mode, fused=fused)
+        assert torch.cosine_similarity(llm.logits(ids), exact).median() > least
+        assert len(llm.generate([ids], max_tokens=12, ignore_eos=True)[0].token_ids) == 12

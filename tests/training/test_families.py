@@ -16,10 +16,13 @@ from models.test_relatives import QWEN3_MOE, rewrite
 from redraft import LLM, RedraftError
 from redraft.checkpoint.checkpoint import open_checkpoint
 from redraft.checkpoint.shapes import SHAPES
+from redraft.cli.progress import progress_bar
 from redraft.data.rows import Row
 from redraft.training.convert import convert
 from redraft.training.data import read_examples
 from redraft.training.distill import careful_decoder, distilled_row
+from redraft.training.drafter.recipe import DrafterRecipe
+from redraft.training.drafter.trainer import DrafterTrainer
 from redraft.training.memory import Budget
 from redraft.training.trainer import Trainer
 from support import GOLDEN, SEEDED, edited_copy, random_llama, write_rows
@@ -224,6 +227,23 @@ def test_what_cannot_apply_is_refused_with_the_reason(family, given, message, re
 def test_a_diffusion_model_is_not_converted(family, tmp_path):
     with pytest.raises(RedraftError, match="diffusion model already"):
         convert(str(GOLDEN / family), tmp_path / "out")
+
+
+def test_a_quantised_checkpoint_is_refused_by_every_command(recipe, tmp_path):
+    stored = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    plain, diffusion = tmp_path / "plain", edited_copy("sdar", tmp_path / "diffusion")
+    random_llama(plain)
+    for folder in (plain, diffusion):
+        rewrite(folder / "config.json", quantization_config=stored)
+    drafter = DrafterRecipe(model=str(plain), output=str(tmp_path / "out"))
+    for command in (
+        lambda: Trainer(recipe(model=str(diffusion))),
+        lambda: DrafterTrainer(drafter, None, progress_bar),
+        lambda: convert(str(plain), tmp_path / "out"),
+    ):
+        with pytest.raises(RedraftError, match=r"is quantised.*unquantised checkpoint"):
+            command()
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_published_diffusion_gemma_is_planned_for(recipe):

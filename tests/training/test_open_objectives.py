@@ -149,6 +149,7 @@ def test_each_canvas_has_its_own_share_of_random_tokens():
     assert rates.min() < 0.1 and rates.max() > 0.9 and 0.4 < rates.mean() < 0.6
     assert set(example.noisy.tolist()) == set(range(416)) and (example.noisy[:5] == 50).all()
     assert (example.weights[5:] == 1 / (40 * 256)).all() and not example.weights[:5].any()
+    assert (example.clean[-100:] == source.tokenizer.id_of("<eos>")).all()
 
 
 def test_a_piece_of_a_longer_text_shows_a_canvas_no_end_token():

@@ -29,8 +29,8 @@ from redraft import LLM
 from redraft.decoding import DECODERS, Threshold, parse_decoder
 from support import GOLDEN
 
-DIFFUSION = [name for name, cls in DECODERS.items() if not cls.causal]
-CAUSAL = [name for name, cls in DECODERS.items() if cls.causal]
+CAUSAL = ["autoregressive", "speculative"]
+DIFFUSION = [name for name in DECODERS if name not in ("autoregressive", "entropy_bound", "reshape")]
 
 
 def offered(page):

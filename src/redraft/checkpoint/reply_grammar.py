@@ -19,6 +19,8 @@ def reply_grammar(
     style, lark = tokenizer.call_format, Lark(tokenizer.markers)
     reasoning = f"{lark.text_through(style.reasoning_closer)} {GAP}"
     is_reasoning = tokenizer.opens_reasoning(prompt)
+    if not is_reasoning and tokenizer.id_of(style.reasoning_switch) in prompt:
+        is_reasoning, reasoning = True, f"({lark.literal(style.reasoning_opener)} {reasoning})?"
     if not tools:
         return lark.source(f"{reasoning} {answer}") if answer and is_reasoning else None
     any_strict = any(function.get("strict") for function in tools.functions.values())

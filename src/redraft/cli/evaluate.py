@@ -32,7 +32,8 @@ GraderName = Annotated[
 ]
 # A run records these by what they came to, and not as they were typed.
 RESOLVED_FLAGS = (
-    "model", "revision", "drafter", "device", "dtype", "quantize", "block_size", "attention", "grid",
+    "model", "revision", "drafter", "adapter", "device", "dtype", "quantize", "block_size", "attention",
+    "grid",
 )  # fmt: skip
 
 

@@ -34,7 +34,7 @@ def tune(
     from redraft.evaluation.comparison import short_spec
     from redraft.evaluation.results import describe_graders, graders_of
     from redraft.evaluation.tasks import EvalConfig
-    from redraft.evaluation.tune import CAREFUL, halves, tune
+    from redraft.evaluation.tune import careful_decoder, halves, tune
 
     options = parse_options(asdict(sampling) | {"seed": sampling.seed or 0})
     config = EvalConfig(
@@ -52,12 +52,14 @@ def tune(
     items = config.questions(every_row).items if grader or any(row.is_answered() for row in rows) else None
     if items:
         print(describe_graders(graders_of(items)), file=sys.stderr)
+    llm = or_tiny(source).load()
+    careful = short_spec(str(careful_decoder(llm)))
     print(
-        f"Loss is in points of {'accuracy against' if items else 'agreement with'} {CAREFUL}.",
+        f"Loss is in points of {'accuracy against' if items else 'agreement with'} {careful}.",
         file=sys.stderr,
     )
     best = None
-    for trial in tune(or_tiny(source).load(), rows, items, options, max_loss, by, raw):
+    for trial in tune(llm, rows, items, options, max_loss, by, raw):
         print(
             f"{'held apart' if trial.held_apart else 'choosing':10}  {short_spec(str(trial.decoder)):28}"
             f"  loss {trial.loss:5.1f} +/- {trial.margin:3.1f}  {trial.tokens_per_forward:5.2f} a forward"
@@ -73,4 +75,4 @@ def tune(
         else "Nothing faster stayed within the loss.",
         file=sys.stderr,
     )
-    print(short_spec(str(best.decoder if best else CAREFUL)))
+    print(short_spec(str(best.decoder)) if best else careful)

@@ -18,6 +18,10 @@ CALLING_ROLES = ("function_call", "function-call", "tool_call")  # ShareGPT give
 KEYS = {"from": "role", "value": "content", "text": "content"}
 # OpenAI's and Axolotl's ways to say that a reply is there for context, and is not to be learnt.
 SUPERVISION_KEYS = ("weight", "train", "training")
+TEXT_ONLY = (
+    "a message holds an image or another part that is not text, and Redraft runs models on text alone; "
+    "leave that part out"
+)
 
 
 def unpacked(value: Any) -> Any:
@@ -88,12 +92,10 @@ def _message(stored: dict[str, Any]) -> Message:
 def join_parts(message: Any) -> Message:
     """The message, with content that comes in parts as one text."""
     parts = message.get("content")
+    require(not message.get("images"), TEXT_ONLY)  # as Ollama's clients send them
     if not isinstance(parts, list | tuple):
         return dict(message)
-    require(
-        all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts),
-        "a message holds a part that is not text; these models read only text",
-    )
+    require(all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts), TEXT_ONLY)
     return {**message, "content": "".join(part["text"] for part in parts)}
 
 

@@ -41,7 +41,7 @@ def why_unsuited(decoder: type[Decoder], checkpoint: Checkpoint, block_size: int
     config, model, name = checkpoint.config, checkpoint.name, decoder.name
     blockwise, unset = config.attention == "block_causal", "leave decoder unset"
     if config.uniform_noise and not decoder.uniform_noise:
-        need = "a model that decodes left to right" if _is_sequential(decoder) else "masks"
+        need = "a model that decodes left to right" if is_sequential(decoder) else "masks"
         return f"{model} denoises whole blocks of random tokens, and {name} needs {need}; use entropy_bound"
     if decoder.uniform_noise and not config.uniform_noise:
         return (
@@ -63,5 +63,5 @@ def why_unsuited(decoder: type[Decoder], checkpoint: Checkpoint, block_size: int
     return None
 
 
-def _is_sequential(decoder: type[Decoder]) -> bool:
+def is_sequential(decoder: type[Decoder]) -> bool:
     return decoder.causal or issubclass(decoder, Speculative)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from redraft.evaluation.denoising import logits_at, noise
 from redraft.evaluation.word_problems import problems
 from redraft.llm import LLM
 
@@ -28,17 +29,21 @@ class Finding(NamedTuple):
 def check(llm: LLM) -> Iterator[Finding]:
     """The texts are word problems, which are ordinary English, and which the embedded model knows."""
     config, tokenizer = llm.config, llm.tokenizer
-    shift = ", logits shifted" if config.shift else ""
-    yield Finding(
-        "model", f"{config.attention} attention, blocks of {config.block_size}{shift}; decoder {llm.decoder}"
-    )
+    traits = {
+        "logits shifted": config.shift,
+        "after causal text": config.causal_context,
+        "seeded": config.seeded,
+    }
+    blocks = ", ".join([f"blocks of {config.block_size}", *(name for name, holds in traits.items() if holds)])
+    yield Finding("model", f"{config.attention} attention, {blocks}; decoder {llm.decoder}")
     hello = [{"role": "user", "content": "Hello"}]
     yield Finding("template", repr(tokenizer.render_chat(hello)) if tokenizer.template else "none; use --raw")
     named = [
         f"{index} {tokenizer.backend.id_to_token(index)!r}"
         for index in (config.mask_id or 0, *llm.checkpoint.stop_ids)
     ]
-    yield Finding("mask", "none: it is autoregressive" if config.mask_id is None else named[0])
+    no_mask = "none: its noise is random tokens" if config.uniform_noise else "none: it is autoregressive"
+    yield Finding("mask", no_mask if config.mask_id is None else named[0])
     yield Finding("stops", ", ".join(named[1:]))
 
     texts = [
@@ -47,7 +52,7 @@ def check(llm: LLM) -> Iterator[Finding]:
     ]
     yield _masked_loss(llm, texts)
     prompts = [prompt for prompt, _ in texts]
-    settings = {"decoder": "threshold", "max_tokens": MAX_TOKENS}
+    settings = {"decoder": llm.decoder if config.uniform_noise else "threshold", "max_tokens": MAX_TOKENS}
     cached = llm.generate(prompts, **settings)
     yield Finding("answer", repr(cached[0].text))
     same = sum(
@@ -55,13 +60,15 @@ def check(llm: LLM) -> Iterator[Finding]:
     )
     exact = config.attention == "block_causal"
     why = "only rounding may part them" if exact else "this model's cache is approximate"
-    must_agree = exact and llm.dtype == torch.float32 and not llm.quantize
+    must_agree = (
+        exact and llm.dtype == torch.float32 and not (llm.quantize or llm.checkpoint.stored_as.prequantized)
+    )
     yield Finding(
         "cache",
         f"{same} of {SAMPLES} answers equal the uncached ones; {why}",
         same == SAMPLES or not must_agree,
     )
-    if config.block_size > 1:
+    if config.block_size > 1 and not config.uniform_noise:
         yield _revision(
             llm, [(prompt, result.token_ids) for prompt, result in zip(prompts, cached, strict=True)]
         )
@@ -77,8 +84,9 @@ def _masked_loss(llm: LLM, texts: list[Text]) -> Finding:
     """A wrong mask id, shift or attention leaves the loss near that of a blind guess."""
     logits, targets, noised = _under_noise(llm, texts, random_tokens=False)
     loss, blind = F.cross_entropy(logits[noised], targets[noised]).item(), math.log(llm.config.vocab_size)
+    kind = "noised" if llm.config.uniform_noise else "masked"
     return Finding(
-        "loss", f"{loss:.2f} nats on masked text; a blind guess gives {blind:.2f}", loss < blind / 2
+        "loss", f"{loss:.2f} nats on {kind} text; a blind guess gives {blind:.2f}", loss < blind / 2
     )
 
 
@@ -97,10 +105,16 @@ def _under_noise(llm: LLM, texts: list[Text], random_tokens: bool) -> tuple[Tens
     """The replies' logits, their true tokens, and which of them were replaced."""
     config, rng, parts = llm.config, np.random.default_rng(0), []
     for prompt, reply in texts:
+        reply = reply[: config.block_size] if config.causal_context else reply  # only one block is open
+        positions = np.arange(len(reply)) + len(prompt)
         noised = rng.random(len(reply)) < NOISE
-        wrong = rng.integers(config.vocab_size, size=len(reply)) if random_tokens else config.mask_id or 0
+        wrong = (
+            rng.integers(config.vocab_size, size=len(reply))
+            if random_tokens
+            else noise(config, len(reply), rng)
+        )
         shown = reply if config.shift and config.block_size == 1 else np.where(noised, wrong, reply).tolist()
-        logits = llm.logits(prompt + shown)[len(prompt) - config.shift :][: len(reply)]
+        logits = logits_at(llm, np.array(prompt + shown), positions, open_from=len(prompt))
         parts.append((logits, torch.tensor(reply, dtype=torch.long), torch.from_numpy(noised)))
     logits, targets, replaced = (torch.cat(column) for column in zip(*parts, strict=True))
     return logits, targets, replaced

@@ -68,7 +68,7 @@ def _setups(runs: Sequence[Run]) -> list[str]:
     names = []
     for run, own in zip(runs, settings, strict=True):
         # Quantisation and engine settings are stored only where they are not the default.
-        shown = [key for key in own if key in varying or key in engine_keys or key == "quantize"]
+        shown = [key for key in own if key in varying or key in engine_keys or key in ("quantize", "adapter")]
         details = " ".join(f"{key}={own[key]}" for key in shown if own[key] not in (None, []))
         names.append(f"{_model(run, runs)} {details}".strip())
     evaluations = Counter(
@@ -83,7 +83,8 @@ def _setups(runs: Sequence[Run]) -> list[str]:
 def _settings(run: Run) -> dict[str, Any]:
     machine = {key: run[key] for key in ("dtype", "quantize", "max_batch", "hardware")}
     drafter = {"drafter": (run.get("drafter") or "none").removeprefix(DIGEST_PREFIX)[:7]}
-    return as_stored(run["options"] | run.get("engine", {}) | run["settings"] | machine | drafter)
+    adapter = {"adapter": (run.get("adapter") or "").removeprefix(DIGEST_PREFIX)[:7] or None}
+    return as_stored(run["options"] | run.get("engine", {}) | run["settings"] | machine | drafter | adapter)
 
 
 def _model(run: Run, runs: Sequence[Run]) -> str:

@@ -3,21 +3,24 @@
 The bound is equation 6 of LLaDA (arXiv 2502.09992). Mask k of the target's n tokens, with k uniform in
 1..n, sum the log-probabilities of the masked ones, and scale by n / k. Its expectation is the log-likelihood
 averaged over all orders of unmasking. A block-causal model is autoregressive over blocks, so its bound is
-the sum of each block's, given the true text before that block.
+the sum of each block's, given the true text before that block. A seed is predicted exactly.
+
+Where noise is random tokens, those stand in for the masks. By Jensen's inequality that bounds the likelihood
+of writing a block in any order, with fresh noise wherever it is unwritten.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import methodcaller
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from redraft.decoding.canvas import Ints
+from redraft.evaluation.denoising import logits_at, noise
+from redraft.kernels.sampling import ban_mask
 from redraft.llm import LLM
-from redraft.runner.packing import pack_text
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Likelihood:
     @property
     def is_causal(self) -> bool:
         config = self.llm.config
+        if config.causal_context:
+            return config.seeded  # which shows that its causal rows were trained to predict the next token
         return config.attention == "block_causal" and config.block_size == 1 and config.shift
 
     def longest_text(self, context: int) -> int:
@@ -44,7 +49,7 @@ class Likelihood:
             return 0.0, check_greedy
         text, start = np.array([*prompt, *target]), len(prompt)
         if self.is_causal:
-            logprobs = self._logprobs(text[:-1], np.arange(start, len(text)))  # [target, vocab]
+            logprobs = logits_at(self.llm, text[:-1], np.arange(start, len(text))).log_softmax(dim=-1)
             greedy = logprobs.argmax(dim=-1).tolist() == list(target)
             return _total(logprobs, text[start:]), check_greedy and greedy
         bound = sum(self._bound(*block) for block in self._blocks(text, start))
@@ -56,11 +61,14 @@ class Likelihood:
         if config.attention == "full":
             yield text, positions
             return
-        ends = config.block_grid(start).end(positions)
-        # As in decoding, the rest of the last block is masks.
-        padded = np.pad(text, (0, ends[-1] - len(text)), constant_values=config.mask_id or 0)
+        grid = config.block_grid(start)
+        ends = grid.end(positions)
+        # As in decoding, the rest of the last block is noise.
+        padded = np.append(text, noise(config, ends[-1] - len(text), np.random.default_rng(self.seed)))
         for end in np.unique(ends):
-            yield padded[:end], positions[ends == end]
+            own = positions[ends == end]
+            seeds = int(config.seeded and own[0] == grid.start(own[0]))
+            yield from ((padded[:end], part) for part in np.split(own, [seeds]) if len(part))
 
     def _bound(self, text: Ints, positions: Ints) -> float:
         """The counts of masks are spread evenly from a random offset, which lowers the variance."""
@@ -71,14 +79,15 @@ class Likelihood:
         total = 0.0
         for draw, times in draws.items():
             masks = np.array(draw)
-            total += times * size / len(masks) * _total(self._predict(text, masks), text[masks])
+            total += times * size / len(masks) * _total(self._predict(text, masks, rng), text[masks])
         return total / self.samples
 
     def _is_greedy(self, text: Ints, masks: Ints) -> bool:
         """Unmasks the most confident position at each step, for as long as it gets the text's token."""
+        rng = np.random.default_rng(self.seed)
         while len(masks):
-            logprobs = self._predict(text, masks)
-            logprobs[:, self.llm.config.mask_id] = -torch.inf  # no decoder writes a mask
+            logprobs = self._predict(text, masks, rng)
+            ban_mask(logprobs, self.llm.config.mask_id)
             confidence, tokens = logprobs.softmax(dim=-1).max(dim=-1)
             best = int(confidence.argmax())
             if tokens[best] != text[masks[best]]:
@@ -86,16 +95,11 @@ class Likelihood:
             masks = np.delete(masks, best)
         return True
 
-    def _predict(self, text: Ints, masks: Ints) -> Tensor:
-        noisy = text.copy()
-        noisy[masks] = self.llm.config.mask_id or 0
-        return self._logprobs(noisy, masks)
-
-    def _logprobs(self, fed: Ints, positions: Ints) -> Tensor:
-        """[positions, vocab]. The other rows' logits, which would cost far more, are never made."""
-        config = self.llm.config
-        step = pack_text(fed.tolist(), config)._replace(rows=positions - config.shift)
-        return self.llm.engine.runner.apply(methodcaller("logits", step)).log_softmax(dim=-1)
+    def _predict(self, text: Ints, masks: Ints, rng: np.random.Generator) -> Tensor:
+        """[masks, vocab]: log-probabilities. The text ends with their block."""
+        config, noisy = self.llm.config, text.copy()
+        noisy[masks] = noise(config, len(masks), rng)
+        return logits_at(self.llm, noisy, masks, len(text) - config.block_size).log_softmax(dim=-1)
 
 
 def _total(logprobs: Tensor, tokens: Ints) -> float:

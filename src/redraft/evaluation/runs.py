@@ -93,7 +93,7 @@ class Evaluation:
 
     def _version_1_identities(self) -> list[object]:
         decoders = [[str(decoder) for _, decoder in self.runs]]
-        if self.job.llm.config.mask_id is None and len(self.runs) == 1:
+        if self.job.llm.config.autoregressive and len(self.runs) == 1:
             decoders.append(["threshold:threshold=0.9"])  # then an autoregressive model's default
         jobs: list[Any] = self.job.version_1_identities()
         if self.job.options.max_tokens == DEFAULT_MAX_TOKENS[self.job.llm.config.attention]:
@@ -125,6 +125,7 @@ class Evaluation:
             "model": llm.checkpoint.name,
             "weights": self._job_identity["the weights"],
             "drafter": llm.drafter_digest,
+            "adapter": llm.adapter_digest,
             "dtype": self._job_identity["dtype"],
             "quantize": llm.quantize,
             "settings": traits | {"style": config.style, "shots": config.wording.shots, "raw": config.raw},

@@ -5,14 +5,15 @@ import random
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from redraft.batch.job import BatchJob
 from redraft.data.rows import Row
-from redraft.decoding import Decoder
+from redraft.decoding import Decoder, EntropyBound, Speculative
 from redraft.engine.options import Options
+from redraft.engine.suitability import why_unsuited
 from redraft.errors import require
 from redraft.evaluation.answers import marked_answer, same_answer
 from redraft.evaluation.items import Item
@@ -33,6 +34,13 @@ REVISING = {
     "edit": ["edit:threshold=0.9/0.7/0.5/0.3", "edit:threshold=0.5/0.3,edit_threshold=0"],
 }
 REVISING["redraft"] = REVISING["spd"]
+REVISING["reshape"] = ["reshape:threshold=0.9/0.7/0.5/0.3"]
+# For a model whose noise is random tokens: changes to its own sampler.
+SAMPLER_SETTINGS: dict[str, tuple[Any, ...]] = {
+    "entropy_bound": (0.3, 1.0, 3.0, 10.0),
+    "confidence_threshold": (0.02, 0.05, 0.2),
+    "steps": (24, 12, 6),
+}
 FEWEST_PROMPTS = 20
 
 
@@ -53,7 +61,7 @@ class Half:
     cost: Literal["seconds", "forwards"]
 
     def __post_init__(self) -> None:
-        self.careful = self._decode(CAREFUL)
+        self.careful = self._decode(careful_decoder(self.job.llm))
 
     def check_headroom(self, max_loss: float) -> None:
         """Where careful decoding does no better than a fixed answer, no decoder can be seen to do worse."""
@@ -105,7 +113,7 @@ def tune(
     cost: Literal["seconds", "forwards"],
     raw: bool = False,
 ) -> Iterator[Trial]:
-    """Yields every trial. The last is the answer if it is held apart and within the loss; else CAREFUL is."""
+    """Yields every trial. The last is the answer if it is held apart and within the loss; else none is."""
     parts = halves(rows, max_loss)
     require(
         llm.config.block_size > 1,
@@ -122,8 +130,8 @@ def tune(
     for half in (choosing, confirming):
         half.check_headroom(max_loss)
     passed = []
-    for spec in ANY_MODEL + REVISING.get(llm.decoder.name, []):
-        for decoder in sweep(spec):
+    for decoders in candidates(llm):
+        for decoder in decoders:
             yield (trial := choosing.trial(decoder))
             if trial.loss - trial.margin > max_loss:
                 break  # bolder settings would lose more
@@ -133,6 +141,21 @@ def tune(
         yield (trial := confirming.trial(candidate.decoder))
         if trial.loss <= max_loss:
             return
+
+
+def careful_decoder(llm: LLM) -> Decoder:
+    """What losses are measured against."""
+    return llm.decoder if llm.config.uniform_noise else CAREFUL
+
+
+def candidates(llm: LLM) -> list[Sequence[Decoder]]:
+    """Each run of them goes from careful to bold."""
+    if isinstance(own := llm.decoder, EntropyBound):
+        return [[replace(own, **{key: each}) for each in values] for key, values in SAMPLER_SETTINGS.items()]
+    specs = ANY_MODEL + REVISING.get(own.name, [])
+    if not why_unsuited(Speculative, llm.checkpoint, llm.config.block_size):
+        specs.append("speculative")
+    return [sweep(spec) for spec in specs]
 
 
 def halves(rows: Sequence[Row], max_loss: float) -> tuple[list[int], list[int]]:

@@ -3,6 +3,7 @@
 import time
 
 from redraft.checkpoint.reply_parser import Reply
+from redraft.decoding.trace import Step
 from redraft.engine.draft import draft_of
 from redraft.engine.reply import ReplyReader
 from redraft.engine.request import Request
@@ -15,6 +16,7 @@ class Listener:
         self.call, self.choice, self.request = call, choice, request
         self._reader = ReplyReader(request.output, request.tools) if request.is_chat else None
         self._framer = Framer()
+        self._framed: Step | None = None
         self._sent_text = self._sent_tokens = self._timed_tokens = 0
         self._arrivals: list[tuple[float, int]] = []
 
@@ -27,7 +29,8 @@ class Listener:
         if not request.done and not self.call.order.streams:
             return None
         news, frame = self._news(), None
-        if request.trace:
+        if request.trace is not None and request.latest_step is not self._framed:
+            self._framed = request.latest_step
             draft = draft_of(request, output.tokenizer)
             news, frame = Reply(str(draft), tool_calls=news.tool_calls), self._framer.frame(draft)
             request.trace.clear()  # each step is sent once, and not kept

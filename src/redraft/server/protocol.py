@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
+from redraft.data.messages import TEXT_ONLY
 from redraft.engine.options import Options, parse_options
 from redraft.errors import require
 from redraft.llm import Prompt
@@ -47,6 +48,17 @@ CAUSES = {
     "extra_forbidden": "unknown field",
     "union_tag_invalid": "the type {tag!r} is not supported; use one of {expected_tags}",
 }
+
+MEDIA_PARTS = (
+    "image",
+    "image_url",
+    "input_image",
+    "input_audio",
+    "video_url",
+    "file",
+    "input_file",
+    "document",
+)
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -95,6 +107,9 @@ class Strict(BaseModel):
             )
             path = [str(part) for part in problem["loc"] if str(part) != "str" and "[" not in str(part)]
             cause = CAUSES.get(problem["type"], "").format_map(problem.get("ctx", {})) or problem["msg"]
+            given_type = problem["input"] if path[-1:] == ["type"] else problem.get("ctx", {}).get("tag")
+            if given_type in MEDIA_PARTS:
+                cause = TEXT_ONLY
             raise ApiError(400, f"{'.'.join(path) or 'body'}: {cause}", path[0] if path else None) from None
 
 

@@ -18,6 +18,7 @@ class CallFormat(ABC):
     opener, closer = "<tool_call>", "</tool_call>"
     separator: str | None = "\n"  # between calls; None if a reply can have only one opener
     reasoning_opener, reasoning_closer = "<think>", "</think>"
+    reasoning_switch = ""  # a token in the prompt that asks the model to open its reasoning itself
     quote = ""  # around strings, if the format has a marker for that
 
     @abstractmethod

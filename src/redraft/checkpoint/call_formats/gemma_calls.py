@@ -27,6 +27,7 @@ PIECE = re.compile(
 class GemmaCalls(CallFormat):
     opener, closer, separator, quote = "<|tool_call>", "<tool_call|>", "", QUOTE
     reasoning_opener, reasoning_closer = "<|channel>thought", "<channel|>"
+    reasoning_switch = "<|think|>"
 
     def parse(self, body: str, functions: Mapping[str, Json]) -> list[Call]:
         name, brace, rest = body.strip().removeprefix("call:").partition("{")

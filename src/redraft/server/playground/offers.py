@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from redraft.checkpoint.checkpoint import EMBEDDED, Checkpoint
-from redraft.decoding import Decoder, available_decoders
+from redraft.decoding import Decoder, Speculative, available_decoders
+from redraft.engine.suitability import is_sequential, why_unsuited
 
 Json = dict[str, Any]
 WORDING = tomllib.loads((Path(__file__).parent / "wording.toml").read_text(encoding="utf-8"))
@@ -15,8 +16,9 @@ WORDING = tomllib.loads((Path(__file__).parent / "wording.toml").read_text(encod
 NEEDS_TRAINING = {
     "spd": {"spd", "redraft"},
     "redraft": {"spd", "redraft"},
-    "edit": {"edit", "spd", "redraft"},
+    "edit": {"edit", "reshape", "spd", "redraft"},
 }
+SELF_DRAFTING_KEYS = ("threshold", "adapter")
 # What the model's own decoder is first compared with: the earliest of these that suits.
 RIVALS = ("autoregressive", "rdd", "threshold")
 
@@ -29,11 +31,12 @@ def offers(checkpoint: Checkpoint, own: Decoder) -> Json:
         for cls in available_decoders().values()
         if cls.name != own.name and _suits(cls, checkpoint, own)
     ]
-    decoders = {decoder.name: _describe(decoder) for decoder in [own, *others]}
+    decoders = {decoder.name: _describe(decoder, checkpoint) for decoder in [own, *others]}
     rival = next((name for name in RIVALS if name in decoders and name != own.name), None)
     return {
         "chat": chat,
-        "autoregressive": checkpoint.config.mask_id is None,
+        "autoregressive": checkpoint.config.autoregressive,
+        "drafts": "speculative" in decoders,
         "note": WORDING["models"][kind]["note"],
         "examples": WORDING["models"][kind]["examples"],
         "decoders": list(decoders.values()),
@@ -42,14 +45,19 @@ def offers(checkpoint: Checkpoint, own: Decoder) -> Json:
 
 
 def _suits(cls: type[Decoder], checkpoint: Checkpoint, own: Decoder) -> bool:
-    autoregressive = checkpoint.config.mask_id is None
+    config = checkpoint.config
     trained = cls.name not in NEEDS_TRAINING or own.name in NEEDS_TRAINING[cls.name]
-    return cls.causal == autoregressive and trained
+    # With blocks of one, a decoder of masks is only a slower way to write from left to right.
+    idle = config.autoregressive and not is_sequential(cls)
+    return trained and not idle and not why_unsuited(cls, checkpoint, config.block_size)
 
 
-def _describe(decoder: Decoder) -> Json:
+def _describe(decoder: Decoder, checkpoint: Checkpoint) -> Json:
     """A decoder that the wording does not mention is described by its docstring."""
     settings = sorted(fields(decoder), key=lambda field: bool(field.kw_only))  # as its constructor has them
+    if isinstance(decoder, Speculative):
+        drafts_itself = not checkpoint.config.autoregressive
+        settings = [field for field in settings if (field.name in SELF_DRAFTING_KEYS) == drafts_itself]
     wording, hints = (
         WORDING["shared_settings"] | WORDING["decoders"].get(decoder.name, {}),
         get_type_hints(type(decoder)),

@@ -90,7 +90,7 @@ function applyOffers(latest) {
   byId("note").textContent = offers.note;
   byId("prompt-label").textContent = offers.chat ? "Prompt" : "Prompt to continue";
   byId("examples").replaceChildren(element("span", "", "Examples:"), ...offers.examples.map(exampleButton));
-  drawLegend(byId("legend"), { masks: !offers.autoregressive, drafts: offers.autoregressive });
+  drawLegend(byId("legend"), { masks: !offers.autoregressive, drafts: offers.drafts });
   setTurns(offers.chat ? turns : []);
 }
 

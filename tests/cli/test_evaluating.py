@@ -142,9 +142,10 @@ def test_tune_never_offers_spd_to_a_model_without_oput(redraft, monkeypatch):
     monkeypatch.setattr(tune, "ANY_MODEL", ["threshold:threshold=0"])
     word_problems(20, labelled=False)
     outcome = redraft(
-        "tune", "--model", "tiny-base", "--data", "rows.jsonl", "--max-tokens", 32, "--max-loss", 10
-    )
-    assert outcome.out == "threshold:threshold=0.99\n" and "spd" not in outcome.err
+        "tune", "--model", "tiny-base", "--data", "rows.jsonl", "--max-tokens", 32, "--max-loss", 10,
+        "--by", "forwards",
+    )  # fmt: skip
+    assert outcome.out == "speculative\n" and "spd" not in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -171,6 +172,27 @@ def test_tune_refuses_a_model_that_always_says_the_same(labelled, text, message,
     write_rows(Path("rows.jsonl"), [{"question": f"Is {n} odd?"} | key for n, key in enumerate(keys)])
     outcome = redraft("tune", *TINY, "--data", "rows.jsonl", "--max-loss", 10)
     assert outcome.status == 1 and message in outcome.err
+
+
+@pytest.mark.parametrize("family", ["nemotron", "fast_dllm_v2", "diffusion_gemma"])
+def test_eval_check_and_tune_run_on_seeded_and_uniform_models(family, redraft, monkeypatch):
+    monkeypatch.setattr(tune, "ANY_MODEL", ["rdd"])
+    monkeypatch.setattr(tune, "SAMPLER_SETTINGS", {"steps": (2,)})
+    folder = edited_copy(family, Path("model").absolute())
+    (folder / "generation_config.json").write_text('{"max_denoising_steps": 3}')
+    model, brief = ["--model", folder], ["--max-tokens", 4]
+    Path("rows.jsonl").write_text("".join(f'{{"question": "{n}"}}\n' for n in range(20)))
+    tuned = redraft("tune", *model, *brief, "--data", "rows.jsonl", "--max-loss", 10, "--by", "forwards")
+    tried = set(re.findall(r"choosing +(\w+)", tuned.err))
+    assert tried == ({"entropy_bound"} if family == "diffusion_gemma" else {"rdd", "speculative"}), tuned.err
+    assert (
+        redraft(
+            "eval", *model, *brief, "--task", "words", "--limit", 2, "--decoder", tuned.out.strip()
+        ).status
+        == 0
+    )
+    checked = redraft("check", *model).out
+    assert "4 of 4 answers equal the uncached ones" in checked and "nats on" in checked
 
 
 def test_check_and_the_words_task_take_tiny_unless_told_otherwise(redraft):

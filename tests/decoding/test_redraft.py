@@ -64,3 +64,16 @@ def test_it_ends_within_a_blocks_length_of_forwards_a_block_and_never_touches_fi
     assert MASK not in answer and (canvas.final == 22 or 0 in answer)
     assert all(answer[: len(final)] == final for final in finals)
     assert (canvas.beliefs[: canvas.final] == 1).all()
+
+
+def test_an_adaptive_window_is_as_wide_as_rows_are_free():
+    def widths(decoder, free_rows):
+        canvas = blank_canvas(4)
+        canvas.free_rows = free_rows
+        return [len(step.tokens) for step in run_scripted(decoder, canvas, lambda *_: (7, 0.95))]
+
+    assert widths(Redraft(window=3, adaptive=True), 0.5) == [4, 4, 4, 4]
+    assert widths(Redraft(window=3, adaptive=True), 9) == [4, 8, 4]
+    assert widths(Redraft(window=3, adaptive=True), np.inf) == [4, 12]
+    assert widths(Redraft(window=3), 0.5) == [12, 4]
+    assert str(Redraft()) == "redraft:threshold=0.5,accept=0.9,keep=0.7,window=2"

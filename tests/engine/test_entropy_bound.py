@@ -38,12 +38,12 @@ def test_a_batch_that_shares_prefixes_and_is_preempted_decodes_as_without_any_ca
     jobs = [
         (
             [300] * 21 + prompt[:9],
-            Options(20 + index, BRIEF, temperature=index / 3, seed=index, ignore_eos=True),
+            Options(40 + index, BRIEF, temperature=index / 3, seed=index, ignore_eos=True),
         )
         for index, prompt in enumerate(random_prompts(6))
     ]
     expected = [run(llm, [(prompt, replace(options, cache="none"))])[0] for prompt, options in jobs]
-    crowded = LLM(GOLDEN / "diffusion_gemma", device="cpu", kv_tokens=224)
+    crowded = LLM(GOLDEN / "diffusion_gemma", device="cpu", kv_tokens=192)
     results = run(crowded, jobs)
     assert results == expected and crowded.engine.scheduler.preemptions
     assert 21 in [result.cached_tokens for result in results]
@@ -89,7 +89,8 @@ def test_streams_drafts_logprobs_and_penalties(llm):
     assert not set(result.token_ids) & set(
         answer(llm, logit_bias=dict.fromkeys(result.token_ids, -100)).token_ids
     )
-    assert answer(llm, frequency_penalty=2, **options).token_ids != result.token_ids
+    repeating = answer(llm, repetition_penalty=0.01, **options).token_ids
+    assert set(repeating) <= set(PROMPT) and not set(result.token_ids) <= set(PROMPT)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -48,6 +48,7 @@ class Tokenizer:
         self.template, self.call_format = self.chat_template.source, self.chat_template.call_format
         self.prepends_bos = False  # to raw text, although the tokenizer's own files do not
         self.declared_special: set[str] = set()  # older files list some that the backend takes for ordinary
+        self._whole_texts: dict[tuple[int, bool], str] = {}
         backend.no_truncation()
         backend.no_padding()
         # Some checkpoints forget to mark their mask as special.
@@ -169,6 +170,14 @@ class Tokenizer:
     def is_byte(self, index: int) -> bool:
         """Whether it is one of SentencePiece's tokens for a single byte."""
         return bool(BYTE_TOKEN.fullmatch(self.backend.id_to_token(index) or ""))
+
+    def whole_text(self, index: int, continues: bool) -> str:
+        """The token's text, or nothing if that may depend on the tokens after it."""
+        if (index, continues) not in self._whole_texts:
+            text = self.decode([index], continues)
+            is_part = text.endswith("\ufffd") or self.is_byte(index)
+            self._whole_texts[index, continues] = "" if is_part else text
+        return self._whole_texts[index, continues]
 
     def token_bytes(self, index: int) -> bytes:
         """What the token adds to the text, as UTF-8. It may be a part of a character."""

@@ -101,11 +101,14 @@ class Canvas:
     def holds_stop(self, window: range) -> bool:
         return not self.stop_ids.isdisjoint(self.tokens[window.start : window.stop].tolist())
 
-    def commit(self, positions: Ints, tokens: Ints, confidence: Floats) -> None:
+    def commit(
+        self, positions: Ints, tokens: Ints, confidence: Floats, shown: tuple[Ints, Floats] | None = None
+    ) -> None:
+        """`shown` are the tokens and beliefs that the model is to see there, if not the tokens themselves."""
         self.tokens[positions] = tokens
         self.confidence[positions] = confidence
         self.masked[positions] = False
-        self.show(positions, tokens, 1)
+        self.show(positions, *(shown or (tokens, 1)))
 
     def accept(self, path: list[int], tokens: Ints, confidence: Floats) -> None:
         """Appends a draft's confirmed tokens, whose KV the engine keeps, and the model's own next one."""

@@ -70,8 +70,9 @@ class Redraft(Decoder):
             end = self.draft_length(canvas, masked, confidence, settled, sound)
             if end > settled:
                 own = slice(settled, end)
-                canvas.commit(active[own], tokens[own], confidence[own])
-                canvas.show(active[own], top_tokens[own], top_confidence[own])
+                canvas.commit(
+                    active[own], tokens[own], confidence[own], (top_tokens[own], top_confidence[own])
+                )
             # The window may have narrowed, and left a draft beyond it.
             self.roll_back(canvas, start + end)
             if self.adaptive:

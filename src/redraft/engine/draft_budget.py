@@ -13,7 +13,6 @@ from redraft.engine.request import Request
 # No device of the kind multiplies more rows than this in the time that it takes to read the weights.
 MOST_FREE_ROWS = {"cpu": 32, "mps": 64, "cuda": 512}
 UNHIDDEN_SHARE = 0.2  # of a row's time, such as its attention, which reading the weights never hides
-FAIRNESS, SETTLING_STEPS = 4, 8
 RANKS = np.arange(MOST_NODES + 1)
 
 
@@ -64,8 +63,6 @@ class DraftBudget:
         copied, drafted = (
             1 + np.cumulative_sum(each, include_initial=True) for each in self.usual_chances.values()
         )
-        # The slowest of several requests, with which their batch ends, gains far less than the usual one.
-        drafted = copied + (drafted - copied) / math.sqrt(requests)
         return (drafted / (seconds + drafting)).max() > (copied / seconds).max()
 
     def add_drafts(self, batch: list[tuple[Request, Span]]) -> list[tuple[Request, Span]]:
@@ -76,17 +73,16 @@ class DraftBudget:
         counts = {request: len(tree) for request, tree in trees.items() if not request.decoder.adapts}
         if adaptive := [request for request in trees if request not in counts]:
             rows = sum(span.stop - span.start for _, span in batch) + sum(counts.values())
-            weights = {request: _weight(request) for request, _ in batch}
-            offers = [weights[request] * np.array(trees[request].chances) for request in adaptive]
-            counts |= zip(adaptive, self._share_out(offers, sum(weights.values()), rows), strict=True)
+            offers = [np.array(trees[request].chances) for request in adaptive]
+            counts |= zip(adaptive, self._share_out(offers, len(batch), rows), strict=True)
             self._remember(adaptive[0])
         return [
             (request, with_tree(span, trees[request].first(counts[request])) if counts.get(request) else span)
             for request, span in batch
         ]
 
-    def _share_out(self, offers: Sequence[NDArray[np.float64]], certain: float, rows: int) -> list[int]:
-        """`certain` is the step's worth without drafts, and an offer what one request's nodes would add."""
+    def _share_out(self, offers: Sequence[NDArray[np.float64]], certain: int, rows: int) -> list[int]:
+        """`certain` is the step's tokens without drafts, and an offer what one request's nodes would add."""
         chances = np.concatenate(offers)
         order = np.argsort(-chances, kind="stable")
         if self.probing:
@@ -102,9 +98,3 @@ class DraftBudget:
         usual, chances = self.usual_chances[request.drafter_helped], request.read.tree.chances
         usual *= 0.98
         usual[: len(chances)] += 0.02 * np.nan_to_num(chances)
-
-
-def _weight(request: Request) -> float:
-    """A batch ends with its slowest request, so one that is ahead must not slow the others to get further."""
-    written = request.canvas.final - request.canvas.prompt_length
-    return ((request.steps + SETTLING_STEPS) / (written + SETTLING_STEPS)) ** FAIRNESS

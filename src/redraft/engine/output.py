@@ -60,6 +60,16 @@ class Output:
         self.token_ids.append(token)
         self.starts.append(self._reached)
         self._search.note(token, self._reached)
+        if not self._held and (whole := self.tokenizer.whole_text(token, self._continues)):
+            searched, self._continues = len(self.text), True
+            self.text += whole
+            self._reached = max(self._reached, len(self.text))
+            self._cut_at_stop(self.text, searched)
+        else:
+            self._add_part(token)
+
+    def _add_part(self, token: int) -> None:
+        """For a token that has no text of its own, or that follows the beginning of a character."""
         if self.tokenizer.is_visible(token):
             self._held.append(token)
         piece = self.tokenizer.decode(self._held, self._continues)
@@ -77,7 +87,7 @@ class Output:
         self._cut_at_stop(self.text, searched)
 
     def _cut_at_stop(self, text: str, searched: int) -> None:
-        if (found := self._search.find(text, searched)) is not None:
+        if self.stops and (found := self._search.find(text, searched)) is not None:
             self.text, self.stop_string = text[: found[0]], found[1]
             del self.token_ids[bisect_left(self.starts, found[0]) :]
             self.finish_reason, self.hit_stop_string = "stop", True

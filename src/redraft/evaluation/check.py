@@ -46,13 +46,15 @@ def check(llm: LLM) -> Iterator[Finding]:
     yield Finding("mask", no_mask if config.mask_id is None else named[0])
     yield Finding("stops", ", ".join(named[1:]))
 
+    max_tokens = min(MAX_TOKENS, config.context // 2)
+    room = config.context - max_tokens
     texts = [
-        (_prompt(llm, each.question), tokenizer.encode_reply(each.solution)[:MAX_TOKENS])
+        (_prompt(llm, each.question)[-room:], tokenizer.encode_reply(each.solution)[:max_tokens])
         for each in islice(problems("validation"), SAMPLES)
     ]
     yield _masked_loss(llm, texts)
     prompts = [prompt for prompt, _ in texts]
-    settings = {"decoder": llm.decoder if config.uniform_noise else "threshold", "max_tokens": MAX_TOKENS}
+    settings = {"decoder": llm.decoder if config.uniform_noise else "threshold", "max_tokens": max_tokens}
     cached = llm.generate(prompts, **settings)
     yield Finding("answer", repr(cached[0].text))
     same = sum(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from redraft.decoding import parse_decoder
+from redraft.decoding import Speculative, parse_decoder
 from redraft.errors import RedraftError
 from redraft.evaluation.metrics import aup
 from redraft.evaluation.results import Results
@@ -52,7 +52,9 @@ def short_spec(spec: str) -> str:
         return spec
     changed = {field.name for field in fields(decoder) if getattr(decoder, field.name) != field.default}
     first, *rest = str(decoder).partition(":")[2].split(",")
-    kept = [first, *(text for text in rest if text.partition("=")[0] in changed)]
+    kept = [text for text in (first, *rest) if text.partition("=")[0] in changed]
+    if first not in kept and not isinstance(decoder, Speculative):  # whose first applies only to some models
+        kept.insert(0, first)
     return f"{decoder.name}:{','.join(kept)}".removesuffix(":")
 
 

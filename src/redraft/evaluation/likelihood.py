@@ -74,10 +74,11 @@ class Likelihood:
         """The counts of masks are spread evenly from a random offset, which lowers the variance."""
         rng, size = np.random.default_rng(self.seed), len(positions)
         counts = ((np.arange(self.samples) + rng.random()) * size / self.samples).astype(int) + 1
-        # A short target has few different masks, and each needs only one forward.
-        draws = Counter(tuple(np.sort(rng.permutation(positions)[:count])) for count in counts)
+        draws = [tuple(np.sort(rng.permutation(positions)[:count])) for count in counts]
+        # A short target has few different masks, and each needs only one forward. Random tokens always differ.
+        weighted = [(draw, 1) for draw in draws] if self.llm.config.uniform_noise else Counter(draws).items()
         total = 0.0
-        for draw, times in draws.items():
+        for draw, times in weighted:
             masks = np.array(draw)
             total += times * size / len(masks) * _total(self._predict(text, masks, rng), text[masks])
         return total / self.samples

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from redraft import LLM, RedraftError, Reshape
 from redraft.decoding.decoder import Prediction
 from redraft.decoding.traits import ModelTraits
-from support import MASK, blank_canvas, edited_copy
+from support import MASK, blank_canvas, edited_copy, golden_llm
 
 DELETE, SPLIT = 90, 91
 MODEL = ModelTraits(vocab_size=100, edit_tokens=(DELETE, SPLIT))
@@ -96,3 +96,15 @@ def test_on_llada2_2_every_forward_feeds_whole_routing_blocks(tmp_path, fed_span
     ]:
         with pytest.raises(RedraftError, match=message):
             llm.generate([[5]], **refused)
+
+
+def test_other_decoders_never_write_an_edit_token(tmp_path):
+    options = {"decoder": "threshold", "max_tokens": 8, "ignore_eos": True}
+    [usual] = golden_llm("llada2_moe").generate([[5] * 8], **options)
+    delete, split = list(dict.fromkeys(usual.token_ids))[:2]
+    config = {"block_size": 8, "expert_capacity": 8, "delete_token_id": delete, "split_token_id": split}
+    llm = LLM(edited_copy("llada2_moe", tmp_path / "model", config), device="cpu")
+    assert not {delete, split} & set(llm.generate([[5] * 8], **options)[0].token_ids)
+    assert {delete, split} & set(
+        llm.generate([[5] * 8], logit_bias={delete: 0, split: 0}, **options)[0].token_ids
+    )

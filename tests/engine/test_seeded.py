@@ -1,5 +1,6 @@
 """Nemotron and Fast-dLLM v2, whose blocks start with a seed, under every decoder of masks."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -62,6 +63,15 @@ def test_blocks_of_one_are_seeds_alone(family):
     for decoder in [*DECODERS, "speculative"]:
         *_, last = llm.drafts([5, 6, 7], decoder=decoder, **options)
         assert (last.result.token_ids, last.result.steps) == (expected.token_ids, 0)
+
+
+@pytest.mark.parametrize("family", SEEDED)
+def test_every_decoder_keeps_to_a_constraint(family):
+    pattern, prompts = "[a-z]{2,5} and the [0-9]{3}(, [a-f]{4})?", random_prompts(len(DECODERS))
+    jobs = [(ids, Options(40, each, regex=pattern)) for ids, each in zip(prompts, DECODERS, strict=True)]
+    results = run(golden_llm(family), jobs)
+    assert all(re.fullmatch(pattern, each.text) and each.finish_reason == "stop" for each in results)
+    assert results == run(golden_llm(family), [(ids, replace(each, cache="none")) for ids, each in jobs])
 
 
 def test_sub_blocks_are_filled_in_order_on_any_family_and_leave_other_specs_as_they_were():

@@ -124,6 +124,10 @@ class Canvas:
             self.commit(positions, np.array(tokens), np.ones(len(tokens), np.float32))
             self.final += len(tokens)
 
+    def append_forced_opening(self) -> None:
+        if self.constraint:
+            self.append_forced(self.constraint.opening(self.limit - self.final))
+
     def remask(self, positions: Ints) -> None:
         """`withdraw`, and sampling draws afresh there."""
         self.withdraw(positions)

@@ -41,8 +41,7 @@ class EntropyBound(Decoder):
         return block_size - 1
 
     def decode(self, canvas: Canvas) -> Steps:
-        if canvas.constraint:
-            canvas.append_forced(canvas.constraint.opening(canvas.limit - canvas.final))
+        canvas.append_forced_opening()
         while canvas.final < canvas.limit:
             block = canvas.window_from(canvas.final)
             yield from self.denoise(canvas, block)
@@ -53,7 +52,7 @@ class EntropyBound(Decoder):
     def denoise(self, canvas: Canvas, block: range) -> Generator[Read, Prediction, None]:
         positions, pinned = np.array(block), PinnedRun(canvas, block)
         canvas.show(positions, self.initial(canvas, len(block)), 1)
-        argmax, stable_steps = None, 0
+        argmax, stable_steps = positions[:0], 0
         for step in count():
             prediction = yield Read(
                 block,

@@ -36,7 +36,8 @@ class Redraft(Decoder):
 
     def decode(self, canvas: Canvas) -> Steps:
         age = 0  # of the first block, in forwards
-        width = 1 if self.adaptive else self.window  # the first forward has the prompt to read
+        widest = self.window
+        width = 1 if self.adaptive else widest  # the first forward has the prompt to read
         while True:
             if not age and canvas.takes_seed(canvas.final):
                 block = canvas.block_at(canvas.final)
@@ -75,8 +76,8 @@ class Redraft(Decoder):
                 )
             # The window may have narrowed, and left a draft beyond it.
             self.roll_back(canvas, start + end)
-            if self.adaptive:
-                width = int(min(max(canvas.free_rows / canvas.grid.size, 1), self.window))
+            if self.adaptive:  # it never widens again as the batch empties
+                width = widest = int(min(max(canvas.free_rows / canvas.grid.size, 1), widest))
 
     def draft_length(
         self, canvas: Canvas, masked: NDArray[np.bool_], confidence: Floats, settled: int, sound: int

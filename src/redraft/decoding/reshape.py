@@ -43,9 +43,9 @@ class Reshape(Decoder):
             before, masked = canvas.tokens[active], canvas.masked[active]
             post_steps += not (masked & original).any()
             last = post_steps == self.max_post_steps or step + 1 == MOST_STEPS
-            plain = (
-                dict.fromkeys(range(len(active)), all_but(canvas.model.edit_tokens, canvas)) if last else None
-            )
+            plain = None
+            if last:  # which must leave no mask, and so may write no edit token
+                plain = dict.fromkeys(range(len(active)), all_but(canvas.model.edit_tokens, canvas))
             sampled, sampled_confidence, top, top_confidence, *_ = yield Read(block, active, allowed=plain)
 
             filled = masked if last else self.unmask(sampled_confidence, masked, original, step)

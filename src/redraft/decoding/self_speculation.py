@@ -7,7 +7,7 @@ import numpy as np
 from redraft.decoding.canvas import Canvas
 from redraft.decoding.decoder import Decoder, Read, Steps, or_most_confident
 from redraft.decoding.tree import MOST_NODES, DraftTree
-from redraft.decoding.verifying import check, has_ended
+from redraft.decoding.verifying import check, has_ended, next_allowed
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,12 @@ class SelfSpeculation(Decoder):
         return max(block_size - 1, MOST_NODES)
 
     def decode(self, canvas: Canvas) -> Steps:
-        constraint = canvas.constraint
-        if constraint:
-            canvas.append_forced(constraint.opening(canvas.limit - canvas.final))
+        canvas.append_forced_opening()
         # A seeded model's block begins with a token that the model chose, which a check of nothing gives.
         draft = DraftTree() if canvas.model.seeded else (yield from self.draft(canvas))
         while True:
             start = canvas.final
-            forced = yield from check(canvas, draft, constraint and constraint.allowed(), "check")
+            forced = yield from check(canvas, draft, next_allowed(canvas), "check")
             canvas.withdraw(np.arange(canvas.final, canvas.window_from(start).stop))
             ended = has_ended(canvas, forced)
             canvas.append_forced(forced)

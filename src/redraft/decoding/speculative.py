@@ -12,7 +12,7 @@ from redraft.decoding.proposal import Guess, Proposal, likeliest_tree, revised_g
 from redraft.decoding.self_speculation import SelfSpeculation
 from redraft.decoding.traits import ModelTraits
 from redraft.decoding.tree import MOST_NODES, DraftTree
-from redraft.decoding.verifying import check, has_ended
+from redraft.decoding.verifying import check, has_ended, next_allowed
 from redraft.errors import require
 from redraft.utils.settings import check_range, check_types
 
@@ -68,16 +68,14 @@ class Speculative(Decoder):
         return self.passes
 
     def decode(self, canvas: Canvas) -> Steps:
-        constraint = canvas.constraint
-        if constraint:
-            canvas.append_forced(constraint.opening(canvas.limit - canvas.final))
-        tree, allowed = DraftTree(), constraint and constraint.allowed()  # the first forward reads the prompt
+        canvas.append_forced_opening()
+        tree, allowed = DraftTree(), next_allowed(canvas)  # the first forward reads the prompt
         while True:
             forced = yield from check(canvas, tree, allowed, "step")
             if has_ended(canvas, forced):
                 canvas.append_forced(forced)
                 return
-            allowed = constraint and constraint.allowed()
+            allowed = next_allowed(canvas)
             tree = yield from self.draft(canvas, forced, allowed)
             canvas.append_forced(forced)
 

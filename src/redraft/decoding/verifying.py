@@ -66,6 +66,10 @@ def accept(canvas: Canvas, tree: DraftTree, tokens: Ints, confidence: Floats) ->
     return forced
 
 
+def next_allowed(canvas: Canvas) -> bytes | None:
+    return canvas.constraint.allowed() if canvas.constraint else None
+
+
 def has_ended(canvas: Canvas, forced: list[int]) -> bool:
     """After a check, and once `forced` is appended."""
     stops = not canvas.stop_ids.isdisjoint([int(canvas.tokens[canvas.final - 1]), *forced])

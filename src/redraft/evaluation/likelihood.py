@@ -75,7 +75,7 @@ class Likelihood:
         rng, size = np.random.default_rng(self.seed), len(positions)
         counts = ((np.arange(self.samples) + rng.random()) * size / self.samples).astype(int) + 1
         draws = [tuple(np.sort(rng.permutation(positions)[:count])) for count in counts]
-        # A short target has few different masks, and each needs only one forward. Random tokens always differ.
+        # A short target has few different masks, and each needs only one forward. Random noise is new.
         weighted = [(draw, 1) for draw in draws] if self.llm.config.uniform_noise else Counter(draws).items()
         total = 0.0
         for draw, times in weighted:

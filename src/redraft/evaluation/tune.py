@@ -59,9 +59,10 @@ class Half:
     items: list[Item] | None
     held_apart: bool
     cost: Literal["seconds", "forwards"]
+    reference: Decoder
 
     def __post_init__(self) -> None:
-        self.careful = self._decode(careful_decoder(self.job.llm))
+        self.careful = self._decode(self.reference)
 
     def check_headroom(self, max_loss: float) -> None:
         """Where careful decoding does no better than a fixed answer, no decoder can be seen to do worse."""
@@ -124,7 +125,7 @@ def tune(
         for part in parts
     ]
     choosing, confirming = (
-        Half(job, [items[i] for i in part] if items else None, part is parts[1], cost)
+        Half(job, [items[i] for i in part] if items else None, part is parts[1], cost, careful_decoder(llm))
         for job, part in zip(jobs, parts, strict=True)
     )
     for half in (choosing, confirming):

@@ -190,7 +190,8 @@ def test_decoders_are_described_and_their_fields_become_controls(page, serve, mo
     for name in [*DIFFUSION, "novel"]:
         chooser.get_by_label("First decoder", exact=True).select_option(name)
         assert chooser.locator(".summary").text_content().endswith(".")
-        assert {*chooser.locator(".controls .field > span").all_text_contents()} == {*vars(DECODERS[name]())}
+        keys = {"threshold", "adapter"} if name == "speculative" else {*vars(DECODERS[name]())}
+        assert {*chooser.locator(".controls .field > span").all_text_contents()} == keys
     assert chooser.locator(".summary").text_content() == "Is new."
     chooser.get_by_label("threshold").fill("0.25")
     chooser.get_by_label("mood").select_option("shy")

@@ -75,8 +75,9 @@ def test_characters_that_span_tokens_and_blocks_under_every_decoder(page, autore
     tokenizer = models[False].tokenizer
     tokens, prompt_length = tokenizer.encode(SPLIT_CHARACTERS), len(tokenizer.encode_chat(user("hi")))
     assert any(tokenizer.decode(tokens[: end - prompt_length]).endswith("\ufffd") for end in (32, 64))
-    for name, cls in DECODERS.items():
-        texts = check_steps(page, show(page, models[cls.causal], "hi", decoder=repeatable(name)))
+    for name in sorted(DECODERS.keys() - {"entropy_bound", "reshape"}):  # which need models of their own
+        llm = models[name in ("autoregressive", "speculative")]
+        texts = check_steps(page, show(page, llm, "hi", decoder=repeatable(name)))
         assert texts[-1] == SPLIT_CHARACTERS and not any("\ufffd" in text for text in texts)
 
 

@@ -22,7 +22,7 @@ for batch in (1, 32):
     for decoder in ("vanilla:steps=6", "threshold", "spd", "rdd"):
         times = []
         for _ in range(5):
-            start = time.perf_counter()
+            start = time.process_time()
             results = llm.generate([[5] * 96] * batch, decoder=decoder, max_tokens=320)
-            times.append(1000 * (time.perf_counter() - start) / results[0].forwards)
+            times.append(1000 * (time.process_time() - start) / results[0].forwards)
         print(f"batch {batch:2} {decoder:16} {np.median(times):.3f} ms a step")

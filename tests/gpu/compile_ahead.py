@@ -9,23 +9,23 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from types import SimpleNamespace
+from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))
+
+import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from redraft.checkpoint.model_loader import build_empty
-from redraft.checkpoint.shapes import DREAM_7B, LLADA2_MINI, LLADA_8B
+from gpu.meta_step import MetaLinear, meta_runner, pretend_card, quantized_as, step_of
+from redraft.checkpoint.shapes import DREAM_7B, LLADA2_MINI, LLADA_8B, SHAPES
+from redraft.kernels.quantization import Quantized
+from redraft.models.config import DraftAdapter
 from redraft.models.families import FAMILIES
-from redraft.models.layers import Embedding, Projection
-from redraft.quantization import methods
-from redraft.runner.buckets import Bucket, StepBuffers
-from redraft.runner.kv_cache import KVPool
-from redraft.runner.triton_runner import TritonRunner
 
-META = torch.device("meta")
-BUCKETS = [Bucket(32, 32, 2), Bucket(128, 32, 8), Bucket(1024, 1024, 64)]
+# (requests, positions fed, rows scored, keys), each request's
+STEPS = [(1, 32, 32, 512), (32, 32, 32, 512), (1, 128, 32, 128)]
+CANVAS = (1, 256, 256, 512)
 # Gemma 3 1B, cut to one layer of each type.
 GEMMA = FAMILIES["gemma3_text"].configure({
     "vocab_size": 262_144, "hidden_size": 1152, "intermediate_size": 6912, "num_attention_heads": 4,
@@ -34,13 +34,7 @@ GEMMA = FAMILIES["gemma3_text"].configure({
 
 
 def compile_instead_of_launching(capability):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-        )
-    )
+    pretend_card(capability)
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(function, *args, grid, warmup, **settings):
@@ -51,19 +45,29 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def step_through(config, mode):
-    model = build_empty(
-        replace(config, layers=2, custom_layers=config.custom_layers[:2], mask_id=5)
-    ).requires_grad_(False)
-    model.frequencies = model.frequencies.to(META)
-    for path, module in list(model.named_modules()):
-        if isinstance(module, Embedding | Projection):
-            module.bfloat16()
-        if mode and isinstance(module, Projection):
-            model.set_submodule(path, methods()[mode].at(path).load(module, torch.bfloat16))
-    runner = TritonRunner(model, KVPool(model.config, 4096, META, torch.bfloat16))
-    for bucket in BUCKETS:
-        runner.forward(StepBuffers(bucket, META, 0, torch.bfloat16))
+def step_through(config, encode=None, steps=STEPS):
+    """Through the first layer and the last, which between them are of every kind."""
+    ends = config.layer_specs[0], config.layer_specs[-1]
+    runner = meta_runner(replace(config, layers=2, custom_layers=ends), encode)
+    for sizes in steps:
+        step = step_of(*sizes)
+        runner.forward(runner.stage(step._replace(adapted=np.ones(1) if config.draft_adapter else None)))
+
+
+def stored_as(dtype, group, with_offsets=False, ordered=False):
+    """As a pre-quantised checkpoint is, with its head and shared experts left alone."""
+
+    def encode(path, module):
+        if path == "head" or ".shared." in path:
+            return module
+        *rows, columns = module.weight.shape
+        codes = module.weight.new_empty(*rows, columns // (2 if dtype == torch.uint8 else 1), dtype=dtype)
+        scales = codes.new_empty(*rows, columns // group, dtype=torch.float32)
+        encoded = MetaLinear(module, Quantized(codes, scales, scales if with_offsets else None))
+        encoded.column_order = codes.new_empty(*rows[:-1], columns, dtype=torch.int32) if ordered else None
+        return encoded
+
+    return encode
 
 
 def resources(kernel):
@@ -74,7 +78,7 @@ def resources(kernel):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    constants = [str(value) for value in kernel.src.constants.values()]
+    constants = [str(getattr(value, "value", value)) for value in kernel.src.constants.values()]
     return {
         "kernel": kernel.name, "constants": constants, "registers": registers, "spilled_bytes": stack,
         "shared_bytes": kernel.metadata.shared,
@@ -84,11 +88,24 @@ def resources(kernel):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     kernels = compile_instead_of_launching(capability)
-    for mode in [None, "int8", "int4"] + ["fp8"] * (capability >= 89):
-        step_through(LLADA2_MINI, mode)
-        step_through(LLADA_8B, mode)
-    step_through(DREAM_7B, None)
-    step_through(GEMMA, None)
-    step_through(LLADA_8B.with_layers(lambda _, spec: replace(spec, window=4096)), None)
+    has_fp8, diffusion_gemma = capability >= 89, SHAPES["diffusiongemma-26b"][1]
+    for mode in [None, "int8", "int4"] + ["fp8"] * has_fp8:
+        for config in (LLADA2_MINI, LLADA_8B):
+            step_through(config, quantized_as(mode))
+    step_through(diffusion_gemma, None, [CANVAS, STEPS[0]])
+    step_through(diffusion_gemma, quantized_as("int4"), [CANVAS])
+    everywhere = replace(LLADA2_MINI.moe, layers=range(LLADA2_MINI.layers))
+    formats = [(torch.uint8, 32, True, True), (torch.uint8, 128, True), (torch.int8, 16)]
+    for stored in formats + [(torch.float8_e4m3fn, 128)] * has_fp8:
+        step_through(replace(LLADA2_MINI, moe=everywhere), stored_as(*stored), STEPS[:2])
+    with_capacity = replace(LLADA2_MINI.moe, groups=1, top_groups=1, routing_block=32, capacity=48)
+    for config in (
+        DREAM_7B,
+        GEMMA,
+        LLADA_8B.with_layers(lambda _, spec: replace(spec, window=4096)),
+        replace(SHAPES["nemotron-8b"][1], draft_adapter=DraftAdapter(128, 4.0)),
+        replace(LLADA2_MINI, moe=with_capacity),
+    ):
+        step_through(config, None, STEPS[:2])
     for kernel in kernels.values():
         print(json.dumps(resources(kernel)))

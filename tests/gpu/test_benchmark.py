@@ -1,5 +1,7 @@
 import runpy
 import statistics
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +11,9 @@ from redraft import LLM
 from redraft.bench.workload import experts_touched
 from redraft.checkpoint.shapes import LLADA2_MINI, SHAPES
 from redraft.kernels import reference
+from support import golden_llm
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 @pytest.fixture
@@ -37,7 +42,7 @@ def experts_read(monkeypatch):
 
 
 def test_the_gpu_benchmark_reports_the_experts_that_its_timed_steps_read(narrow_moe, experts_read, fed_spans):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"))
+    script = runpy.run_path(str(BENCHMARKS / "gpu.py"))
     script["timed"](narrow_moe, 32, 32, 2)
     of_one_block = [
         count for count, span in zip(experts_read, fed_spans, strict=True) if span.stop - span.start == 32
@@ -45,6 +50,18 @@ def test_the_gpu_benchmark_reports_the_experts_that_its_timed_steps_read(narrow_
     figures = script["measure"](narrow_moe, (32, 32, 2))
     assert figures["experts a block"] == pytest.approx(statistics.fmean(of_one_block), rel=0.05)
     assert {"steady ms", "plain steady ms", "batch 32 / batch 1"} <= figures.keys()
+
+
+@pytest.mark.parametrize("family", ["diffusion_gemma", "nemotron", "fast_dllm_v2"])
+def test_the_gpu_benchmark_fixes_the_steps_of_each_family(family):
+    timed, llm = runpy.run_path(str(BENCHMARKS / "gpu.py"))["timed"], golden_llm(family, fused=False)
+    few, many = (timed(llm, 8, 8, steps)["forwards_per_request"] for steps in (2, 4))
+    assert many - few == 2
+
+
+def test_the_gpu_benchmark_finds_the_checks_from_its_own_folder():
+    code = "import runpy, sys; assert runpy.run_path(sys.argv[1])['all_checks']()['serving']"
+    subprocess.run([sys.executable, "-c", code, BENCHMARKS / "gpu.py"], cwd=BENCHMARKS, check=True)
 
 
 def test_the_count_of_experts_follows_the_routing(narrow_moe, experts_read):

@@ -1,143 +1,195 @@
-"""The model's operations on Triton kernels."""
+"""The model's operations on Triton kernels.
 
+Sums and norms launch nothing. They wait for the product that reads them, which knows the form that it wants.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from redraft.kernels import reference
-from redraft.kernels.gpu import attention, matmul, pointwise, routing
-from redraft.kernels.quantization import KernelWeight, hadamard, hadamard_rotate
+from redraft.kernels.gpu import attention, pointwise, routing, stream
+from redraft.kernels.gpu.inputs import Form, Input
 from redraft.models.config import Activation
 from redraft.models.feed_forward import MoE
-from redraft.models.layers import Embedding, Projection, RMSNorm
+from redraft.models.layers import Embedding, OutputScale, Projection, RMSNorm, Router
 from redraft.models.ops import Ops, Rotation
-from redraft.models.transformer import SelfAttention, Transformer
+from redraft.models.transformer import MLPBesideExpertsLayer, SelfAttention, Transformer
 from redraft.runner.buckets import StepBuffers
-
-FEW_POSITIONS = 64  # beyond, unquantised products go to cuBLAS
+from redraft.runner.skewed_router import SkewedRouter
+from redraft.runner.triton_products import FEW_POSITIONS, Products, first_halves
 
 
 @dataclass
 class Residual:
-    """The residual stream, and updates that the next norm's kernel will add to it."""
+    """The residual stream, or an update to it."""
 
-    stream: Tensor
-    update: Tensor | None = None  # perhaps in several parts for each position
-    routed: Tensor | None = None  # each chosen expert's
+    formula: stream.Formula
+
+    def __len__(self) -> int:
+        return len(self.formula.first_tensor)
+
+    def prepare(self, wanted: Sequence[tuple[RMSNorm, Form]]) -> stream.Norms:
+        """The caller launches a kernel on the result, after which the formula is just its value."""
+        eps = wanted[0][0].eps if wanted else 0
+        norms = stream.Norms.of(self.formula, [(norm.gain, form) for norm, form in wanted], eps)
+        self.formula = stream.parts(norms.settled)
+        return norms
+
+    def normed(self, *wanted: tuple[RMSNorm, Form]) -> tuple[Input, ...]:
+        stream.norm(norms := self.prepare(wanted))
+        return norms.inputs
+
+    def settled(self) -> Tensor:
+        if self.formula.terms or self.formula.first_tensor.ndim == 3:
+            self.normed()
+        return self.formula.first_tensor.float()
+
+
+class Normed(NamedTuple):
+    norm: RMSNorm
+    residual: Residual
 
 
 class TritonOps(Ops):
     """For one step."""
 
-    def __init__(self, model: Transformer, step: StepBuffers, dtype: torch.dtype, plain: Ops) -> None:
+    def __init__(self, model: Transformer, step: StepBuffers, products: Products, plain: Ops) -> None:
         super().__init__(plain.sum_over_shards)
-        self.step, self.dtype, specs = step, dtype, model.config.layer_specs
+        self.step, self.products, specs = step, products, model.config.layer_specs
+        self._tile_size = attention.tile_positions_for(specs)
+        self._routed_slots: Tensor | None = step.slots
         # One row for each layer, zeroed in one launch.
         most_experts = max(spec.moe.experts if spec.moe else 0 for spec in specs)
         self._expert_counts = iter(step.slots.new_zeros(len(specs), most_experts))
-        self._before_routers = {
-            getattr(layer, "router_norm", layer.mlp_norm)
-            for layer in model.layers
-            if isinstance(layer.mlp, MoE)
-        }
-        self._router_input: Tensor | None = None  # that norm's output, in float32
 
     def embed(self, module: Embedding, tokens: Tensor, beliefs: Tensor | None) -> Residual:
         assert beliefs is not None
-        return Residual(pointwise.embed(module.weight, tokens, beliefs, module.mask_id or 0, module.scale))
+        return self.stream(pointwise.embed(module.weight, tokens, beliefs, module.mask_id or 0, module.scale))
 
-    def norm(self, module: RMSNorm, x: Residual) -> Tensor:
-        self._router_input = torch.empty_like(x.stream) if module in self._before_routers else None
-        update, routed, x.update, x.routed = x.update, x.routed, None, None
-        return pointwise.add_norm(
-            x.stream, update, routed, module.gain, module.eps, self.dtype, self._router_input
-        )
+    def stream(self, x: Tensor) -> Residual:
+        return Residual(stream.parts(x))
 
-    def linear(self, module: Projection, x: Tensor) -> Tensor:
-        return _linear(module, x)
+    def norm(self, module: RMSNorm, x: Residual) -> Normed:
+        return Normed(module, x)
 
-    def gated_linear(self, module: Projection, x: Tensor, activation: Activation) -> Tensor:
-        return _linear(module, x, activation)
+    def to_torch(self, x: Normed) -> Tensor:
+        return x.residual.normed((x.norm, Form(self.products.dtype)))[0].data
 
-    def output_linear(self, module: Projection, x: Tensor) -> Tensor:
-        return _linear(module, x, in_parts=True)
+    def _input(self, module: Projection, x: Tensor | Normed) -> Tensor | Input:
+        if isinstance(x, Tensor):
+            return x
+        return x.residual.normed((x.norm, self.products.form(module, len(x.residual))))[0]
+
+    def linear(self, module: Projection, x: Tensor | Normed) -> Tensor:
+        return self.products.linear(module, self._input(module, x))
+
+    def gated_linear(self, module: Projection, x: Normed, activation: Activation) -> Tensor:
+        return self.products.linear(module, self._input(module, x), activation)
+
+    def output_linear(self, module: Projection, x: Tensor) -> Residual:
+        return self.stream(self.products.in_parts(module, x))
 
     def attend(
         self, module: SelfAttention, qkv: Tensor, rotation: Rotation, kv: tuple[Tensor, Tensor, Tensor]
     ) -> Tensor:
         step, spec = self.step, module.spec
-        norms = [each for each in (module.q_norm, module.k_norm) if isinstance(each, RMSNorm)]
-        gains, eps = [norm.gain for norm in norms], module.eps
-        if spec.value_norm or spec.values_from_keys or rotation.query_gain is not None:
-            heads = qkv.unflatten(-1, (-1, spec.head_dim)).split(module.head_counts, dim=1)
-            q = heads[0] if rotation.query_gain is None else heads[0] * rotation.query_gain
-            v = reference.rms_norm(heads[-1], None, eps) if spec.value_norm else heads[-1]
-            qkv = torch.cat([q, heads[1], v], dim=1).flatten(1)
-        queries = pointwise.rotate_and_store(qkv, gains, eps, rotation[:2], step.slots, *kv[:2])
-        seen = step.block_starts, step.visible, step.ancestors
-        return attention.attend(queries, *kv, step.tiles, *seen, spec.window, spec.query_scale).flatten(1)
+        gains = [each.gain for each in (module.q_norm, module.k_norm) if isinstance(each, RMSNorm)]
+        queries = pointwise.rotate_and_store(
+            qkv, gains, module.eps, rotation, step.slots, *kv[:2], spec.value_norm, spec.values_from_keys
+        )
+        mixed = attention.attend(
+            queries, *kv, step.tiles, self._tile_size, step.block_starts, step.visible, step.ancestors,
+            spec.window, spec.query_scale, step.bucket.many_keys,
+        )  # fmt: skip
+        return mixed.flatten(1)
 
-    def experts(self, module: MoE, x: Tensor, router_input: Tensor, blocks: Tensor | None) -> Tensor:
-        """[positions, top_k, hidden]: each chosen expert's weighted output."""
-        router, moe = module.router, module.router.config
-        assert self._router_input is not None
-        if moe.normalise or moe.expert_scales or moe.capacity:
-            raise NotImplementedError("this router has no kernel")
-        logits = router.logits(self._router_input)  # in float32, cuBLAS is the faster
-        bias = router.expert_bias if moe.scoring == "sigmoid" else None
-        settings = moe.top_k, moe.groups, moe.top_groups, moe.scale
-        counts = next(self._expert_counts)[: moe.experts]
-        routes = routing.route(logits, bias, self.step.slots, counts, *settings)
+    def adapt(self, module: SelfAttention, mixed: Tensor, adapted: Tensor) -> Residual:
+        """The first product is too narrow to fill the card unless it is split. The second takes its parts."""
+        assert module.adapter
+        narrow = self.products.in_parts(module.adapter_down, mixed, mixed.dtype)
+        wide = self.products.linear(module.adapter_up, narrow.flatten(0, 1)).unflatten(0, narrow.shape[:2])
+        return Residual(stream.kept_where(stream.parts(wide), adapted, module.adapter.scale))
+
+    def moe(self, module: MoE, x: Normed, blocks: Tensor | None) -> list[Residual]:
+        return self._moe(module, x.residual, x.norm, [x.norm, x.norm], blocks)
+
+    def moe_with_own_norms(self, layer: MLPBesideExpertsLayer, x: Residual) -> list[Residual]:
+        return self._moe(layer.mlp, x, layer.router_norm, [layer.experts_norm, layer.mlp_norm], None)
+
+    def _moe(
+        self, module: MoE, x: Residual, router_norm: RMSNorm, norms: list[RMSNorm], blocks: Tensor | None
+    ) -> list[Residual]:
+        """`norms` are the routed experts' and the shared one's."""
+        forms = [self.products.form(each, len(x)) for each in first_halves(module)]
+        wanted = list(zip(norms, forms, strict=False))
+        distinct = list(dict.fromkeys(wanted))
+        written, routes = self._norm_and_route(module.router, router_norm, x, distinct, blocks)
         if held := module.held:
             own = slice(held.start, held.stop)
             routes = routes._replace(counts=routes.counts[own], pairs=routes.pairs[own])
-        inner = matmul.experts_up(*_operands(module.experts_gate_up, x), routes, module.activation)
-        return matmul.experts_down(*_operands(module.experts_down, inner), routes).unflatten(0, (len(x), -1))
+        outputs = self.products.experts(module, [written[distinct.index(each)] for each in wanted], routes)
+        return list(map(self.stream, outputs))
 
-    def add(self, residual: Residual, *updates: Tensor) -> Residual:
-        """`add_norm` sums a position's parts itself, unless other shards hold some of them."""
-        if self.sum_over_shards:
-            parts = [each.view(len(each), -1, each.shape[-1]).float() for each in updates]
-            updates = (self.sum_over_shards(torch.cat(parts, dim=1).sum(dim=1)),)
-        return Residual(residual.stream, *reversed(updates))
+    def _norm_and_route(
+        self,
+        router: Router,
+        norm: RMSNorm,
+        x: Residual,
+        wanted: list[tuple[RMSNorm, Form]],
+        blocks: Tensor | None,
+    ) -> tuple[Sequence[Input], routing.Routes]:
+        moe, capacity = router.config, None
+        lists = _rule(router), self._routed_slots, next(self._expert_counts)[: moe.experts]
+        if moe.capacity and moe.routing_block and blocks is not None:
+            sizes = triton.next_power_of_2(moe.routing_block), moe.capacity
+            capacity = routing.Capacity(blocks, *map(tl.constexpr, sizes))
+        elif len(x) <= FEW_POSITIONS and x.formula.only_adds:
+            skew = router.table if isinstance(router, SkewedRouter) else None
+            weights, norms = (
+                routing.RouterWeights(norm.gain, router.weight, moe.logit_scale, skew),
+                x.prepare(wanted),
+            )
+            return norms.inputs, routing.norm_and_route(norms, weights, *lists)
+        *written, exact = x.normed(*wanted, (norm, Form(torch.float32)))
+        return written, routing.route(router.logits(exact.data), *lists, capacity)
 
-    def total(self, *updates: Tensor) -> Residual:
-        zeros = updates[0].new_zeros(len(updates[0]), updates[0].shape[-1], dtype=torch.float32)
-        return self.add(Residual(zeros), *updates)
+    def select(self, x: Tensor | Residual, rows: Tensor) -> Tensor | Residual:
+        self._routed_slots = None  # spare rows repeat the first position, and so add no expert
+        if isinstance(x, Tensor):
+            return x.index_select(0, rows)
+        return self.stream(x.settled().index_select(0, rows))
 
-    def add_normed(self, norm: RMSNorm, residual: Residual | None, stream: Residual) -> Residual:
-        normed = pointwise.add_norm(
-            stream.stream, stream.update, stream.routed, norm.gain, norm.eps, torch.float32
-        )
-        return Residual(normed) if residual is None else Residual(_settled(residual), normed)
+    def total(self, *updates: Residual) -> Residual:
+        """The next norm sums a position's parts, unless other shards hold some of them."""
+        update = Residual(stream.total(*(each.formula for each in updates)))
+        return self.stream(self.sum_over_shards(update.settled())) if self.sum_over_shards else update
 
-    def stream(self, x: Tensor) -> Residual:
-        return Residual(x)
+    def add(self, residual: Residual, *updates: Residual) -> Residual:
+        return Residual(stream.total(residual.formula, self.total(*updates).formula))
 
-    def scale_rows(self, x: Residual | Tensor, factors: Tensor) -> Residual | Tensor:
-        return Residual(_settled(x) * factors) if isinstance(x, Residual) else (x * factors).to(x.dtype)
+    def add_normed(self, norm: RMSNorm, residual: Residual | None, update: Residual) -> Residual:
+        normed = stream.normed(update.formula, norm.gain, norm.eps)
+        return Residual(normed if residual is None else stream.total(residual.formula, normed))
+
+    def scale_output(self, module: OutputScale, x: Residual, open_rows: Tensor | None) -> Residual:
+        assert open_rows is not None
+        return Residual(stream.scaled_by_role(x.formula, open_rows, module.open, module.finished))
 
     def normalise_rows(self, x: Residual, chosen: Tensor, eps: float) -> Residual:
-        return Residual(super().normalise_rows(_settled(x), chosen, eps))
+        return Residual(stream.normed_where(x.formula, chosen, eps))
 
 
-def _settled(x: Residual) -> Tensor:
-    pending = (each for each in (x.update, x.routed) if each is not None)
-    return sum((each.view(len(each), -1, each.shape[-1]).float().sum(dim=1) for each in pending), x.stream)
-
-
-def _linear(
-    module: Projection, x: Tensor, activation: Activation | None = None, in_parts: bool = False
-) -> Tensor:
-    if len(x) > FEW_POSITIONS and not module.quantized:
-        return pointwise.glu(module(x), activation) if activation else module(x)  # cuBLAS
-    dtype = torch.float32 if module.float32_output else x.dtype
-    return matmul.linear(*_operands(module, x), module.bias, dtype, activation=activation, in_parts=in_parts)
-
-
-def _operands(module: Projection, x: Tensor) -> tuple[Tensor, KernelWeight]:
-    if module.rotates:
-        x = hadamard_rotate(x, partial(matmul.linear, weight=(hadamard(x.device, x.dtype), None, None)))
-    return x, module.kernel_weight
+def _rule(router: Router) -> routing.Rule:
+    moe, sigmoid = router.config, router.config.scoring == "sigmoid"
+    settings = (moe.scale, moe.top_k > 1) if sigmoid else (1.0, moe.normalise)
+    sizes = moe.top_k, moe.groups, moe.experts // moe.groups, moe.top_groups
+    return routing.Rule(
+        router.expert_bias if sigmoid else None,
+        router.expert_scales if moe.expert_scales else None,
+        *map(tl.constexpr, (*settings, *sizes)),
+    )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from redraft.kernels.gpu.dependent_launch import launch_options, wait_for_previous_kernel
 from redraft.kernels.sampling import Reduced, Sampling, gumbel_table
 
 STRETCH = 4096
@@ -17,9 +18,19 @@ def _read(logits, ids, mask_id, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _summarise(logits, summaries, mask_id, VOCAB: tl.constexpr, STRETCH: tl.constexpr):
+def _summarise(
+    logits, temperings, summaries, mask_id,
+    CAP: tl.constexpr, VOCAB: tl.constexpr, STRETCH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
+):  # fmt: skip
     row, first = tl.program_id(0), tl.program_id(1) * STRETCH
-    x = _read(logits + row.to(tl.int64) * VOCAB, first + tl.arange(0, STRETCH), mask_id, VOCAB)
+    logits, ids = logits + row.to(tl.int64) * VOCAB, first + tl.arange(0, STRETCH)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
+    x, tempering = _read(logits, ids, mask_id, VOCAB), tl.load(temperings + row)
+    if (tempering != 1) | (CAP is not None):  # they are written back, so that later passes need not do this
+        if CAP is not None:
+            x = tl.where(x > float("-inf"), CAP * (2 * tl.sigmoid(2 * x / CAP) - 1), x)  # CAP * tanh(x / CAP)
+        x /= tempering
+        tl.store(logits + ids, x, ids < VOCAB)
     peak, at = tl.max(x, 0, return_indices=True)
     peak = tl.maximum(peak, -1e30)
     gaps = tl.maximum(x - peak, -1e30)
@@ -51,8 +62,10 @@ def _draw_above(logits, noise, floor, peak, temperature, mask_id, VOCAB: tl.cons
 def _conclude(
     logits, summaries, temperatures, top_ps, top_ks, noise_offsets, noise, out, out_stride, mask_id,
     VOCAB: tl.constexpr, STRETCH: tl.constexpr, STRETCHES: tl.constexpr, BLOCK: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
     summary, inside = summaries + (row * STRETCHES + lanes) * 5, lanes < STRETCHES
     peaks, tops = tl.load(summary, inside, -1e30), tl.load(summary + 1, inside, -1).to(tl.int32)
     peak = tl.max(peaks)
@@ -93,13 +106,40 @@ def _conclude(
     tl.store(out + MARGIN * out_stride, (1 - tl.exp(second - peak)) / total)
 
 
-def reduce_logits(logits: Tensor, sampling: Sampling, mask_id: int | None, out: Tensor) -> None:
-    """`sampling.reduce_logits` with entropy and margin, which cost a GPU nothing, into `out`."""
-    rows, vocab = logits.shape
+def reduce_logits(
+    logits: Tensor, sampling: Sampling, mask_id: int | None, out: Tensor, tempering: Tensor, cap: float | None
+) -> None:
+    """`sampling.reduce_logits` with entropy and margin, which cost a GPU nothing, into `out`.
+
+    First `logits` are put through `reference.soft_cap` and divided by each row's `tempering`, in place.
+    """
+    (rows, vocab), launch = logits.shape, launch_options(logits.device)
     stretches, banned = triton.cdiv(vocab, STRETCH), -1 if mask_id is None else mask_id
     summaries = logits.new_empty(rows, stretches, 5, dtype=torch.float32)
-    _summarise[rows, stretches](logits, summaries, banned, vocab, STRETCH)
+    _summarise[rows, stretches](logits, tempering, summaries, banned, cap, vocab, STRETCH, **launch)
     _conclude[(rows,)](
         logits, summaries, *sampling, gumbel_table(vocab, logits.device), out, out.stride(0), banned,
-        vocab, STRETCH, stretches, triton.next_power_of_2(stretches), num_warps=16,
+        vocab, STRETCH, stretches, triton.next_power_of_2(stretches), num_warps=16, **launch,
     )  # fmt: skip
+
+
+@triton.jit
+def _probabilities(
+    logits, top_tokens, top_confidences, out, mask_id,
+    VOCAB: tl.constexpr, STRETCH: tl.constexpr, DEPENDENT_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
+    peak = tl.load(logits + row * VOCAB + tl.load(top_tokens + row).to(tl.int32))
+    gaps = _read(logits + row * VOCAB, ids, mask_id, VOCAB) - peak
+    tl.store(out + row * VOCAB + ids, tl.exp(gaps) * tl.load(top_confidences + row), ids < VOCAB)
+
+
+def probabilities(logits: Tensor, reduced: Tensor, mask_id: int | None, dtype: torch.dtype) -> Tensor:
+    """The softmax, in one pass over what `reduce_logits` has left in `logits` and `reduced`."""
+    (rows, vocab), out = logits.shape, torch.empty_like(logits, dtype=dtype)
+    _probabilities[rows, triton.cdiv(vocab, STRETCH)](
+        logits, reduced[Reduced.TOP_TOKEN], reduced[Reduced.TOP_CONFIDENCE], out,
+        -1 if mask_id is None else mask_id, vocab, STRETCH, **launch_options(logits.device),
+    )  # fmt: skip
+    return out

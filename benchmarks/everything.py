@@ -21,6 +21,7 @@ import serving
 
 from redraft import LLM
 from redraft.decoding import DECODERS
+from redraft.engine.suitability import why_unsuited
 from redraft.evaluation.word_problems import problems
 
 rng = np.random.default_rng(8)
@@ -130,9 +131,10 @@ def start():
 
 def decoders():
     table("Decoders: `tiny`, 16 problems, one at a time", "", *INTERFACES)
-    encode = LLM("tiny").tokenizer.encode_chat
+    tiny = LLM("tiny").checkpoint
+    encode = tiny.tokenizer.encode_chat
     prompts = [encode(chat) for chat in serving.conversations(16, seed=8)]
-    names = [name for name, decoder in DECODERS.items() if not decoder.causal]
+    names = [name for name, decoder in DECODERS.items() if not why_unsuited(decoder, tiny, 32)]
     cases = [(f"`{name}`", prompts, {"decoder": name, "max_tokens": 256}) for name in names]
     through_each_interface({"model": "tiny"}, cases, clients=1)
 

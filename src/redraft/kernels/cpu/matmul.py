@@ -26,7 +26,7 @@ from redraft.kernels.cpu.tile import PANEL, ROWS, float_tile, integer_tile
 from redraft.kernels.quantization import GROUP
 
 CACHED_BYTES = 2**18  # of activations, which stay in the core's cache while the panels pass
-PREFETCH_STEPS = 24
+PREFETCH_BYTES = 12288  # about what a core can read in the time that memory takes to answer, a few times over
 SHARED_OUT_FROM = (
     2**15
 )  # activations. One thread prepares fewer in the time that it takes to start the others
@@ -186,7 +186,9 @@ def _multiply(x, x_scales, x_sums, panels, lines, bias, work, first, stop, gate,
                     rows = top + height * (tile + 1) // tiles - row
                     # Each tile fetches its share of the next panel, so that memory is never idle.
                     share = step_size // tiles
-                    ahead = steps * (step_size + tile * share) if tiles > 1 else PREFETCH_STEPS * step_size
+                    ahead = (
+                        steps * (step_size + tile * share) if tiles > 1 else PREFETCH_BYTES // panels.itemsize
+                    )
                     operands = (x, row * x.shape[1], x.shape[1]), (panels, start, step_size), (sums, 0, PANEL)
                     _tile(
                         rows,

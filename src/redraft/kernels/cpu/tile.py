@@ -38,7 +38,7 @@ from redraft.kernels.cpu.simd import (
 from redraft.kernels.quantization import GROUP
 
 PANEL = 2 * LANES
-ROWS = 8 if AVX512 else 4  # each takes two registers for its sums
+ROWS = 8 if AVX512 else 6  # each takes two registers for its sums
 CACHE_LINE = 64
 
 
@@ -142,7 +142,7 @@ class _Emitter:
 
     @property
     def step_bytes(self):
-        return PANEL * (self.weight_type.bitwidth // 8 if self.x_type == types.float32 else 4)
+        return PANEL * (self.weight_type.bitwidth // 8 if self.x_type == types.float32 else 6)
 
     def prefetch(self, step):
         for line in range(0, self.step_bytes, CACHE_LINE):

@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 
 from redraft.checkpoint.checkpoint import ASSETS
-from redraft.training.output import copy_description
+from redraft.checkpoint.writing import copy_description
 
 TINY = runpy.run_path(str(Path(__file__).parents[1] / "tiny" / "prepare.py"))
 RUN = Path("runs/papers")

@@ -1,6 +1,9 @@
 """An engine's settings, and putting one together."""
 
+import gc
+import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,18 +18,23 @@ from redraft.checkpoint.draft_adapter import (
 )
 from redraft.checkpoint.drafter import choose_drafter
 from redraft.checkpoint.model_loader import published_shapes
+from redraft.checkpoint.quantized_weights import QuantizedWeights, open_weights
 from redraft.checkpoint.shard import Shard
 from redraft.checkpoint.weights import RandomWeights, StoredWeights, Weights
 from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.engine import Engine
 from redraft.engine.scheduler import Scheduler
-from redraft.errors import RedraftError, require
+from redraft.errors import RedraftError, one_line, require
 from redraft.kernels.quantization import Mode
 from redraft.quantization import choose_method
+from redraft.runner.calibration import Text, own_texts
+from redraft.runner.calibration_cache import calibrated_weights, calibrates_by_default
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.runner_config import RunnerConfig
 from redraft.utils.devices import has_cpu_kernels, pick_device
 from redraft.utils.settings import check_range, check_types, require_known
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CACHED_PREFIXES = 64
@@ -38,6 +46,7 @@ class EngineSettings:
     device: str | torch.device | None = None
     dtype: str | torch.dtype = "auto"
     quantize: Mode | None = None
+    calibrate: bool | None = None  # int4, on the model's own text. By default, only small models are
     adapter: str | Path | None = None  # a PEFT LoRA
     drafter: str | Path | None = "auto"  # the checkpoint's draft adapter, or the packaged drafter if it fits
     tensor_parallel: int = 1
@@ -49,13 +58,22 @@ class EngineSettings:
     def __post_init__(self) -> None:
         check_types(self)
         check_range(self, "tensor_parallel kv_tokens max_batch", 1)
+        require(
+            self.calibrate is None or self.quantize == "int4",
+            "only int4 is calibrated; leave calibrate unset",
+        )
 
 
 def plan_runner(checkpoint: Checkpoint, settings: EngineSettings) -> RunnerConfig:
     """Whatever can be refused without the checkpoint's weights is, before they are downloaded."""
     config, names, device = checkpoint.config, checkpoint.family.names, pick_device(settings.device)
     adapter, draft_adapter = _open_adapters(checkpoint, settings)
-    method, shard = choose_method(checkpoint.stored_as, settings.quantize), Shard(0, settings.tensor_parallel)
+    method = choose_method(checkpoint.stored_as, settings.quantize, adapter is not None)
+    shard = Shard(0, settings.tensor_parallel)
+    require(
+        not (settings.calibrate and checkpoint.stored_as.prequantized),
+        "calibration needs the unquantised checkpoint; leave calibrate unset",
+    )
     if unmet := method.unmet_need(device):
         raise RedraftError(unmet)
     require(
@@ -85,7 +103,7 @@ def prepare_loading(
     checkpoint: Checkpoint, settings: EngineSettings, planned: RunnerConfig, weights: Weights | None = None
 ) -> tuple[RunnerConfig, Weights]:
     """Downloads and opens the weights, unless they are given, and settles the dtype by them."""
-    weights = weights or StoredWeights(checkpoint.with_weights().folder)
+    weights = weights or open_weights(checkpoint, planned.device)
     return replace(planned, dtype=_pick_dtype(settings, checkpoint, weights.dtype, planned.device)), weights
 
 
@@ -96,12 +114,14 @@ def build_engine(
     drafts_apart = ranks == 1 and not takes_draft_adapter(checkpoint)
     stored_drafter = choose_drafter(settings.drafter if drafts_apart else None, checkpoint)
     runner_config, weights = prepare_loading(checkpoint, settings, planned, weights)
+    if calibrated := _calibrated(checkpoint, settings, runner_config, weights):
+        runner_config, weights = replace(runner_config, calibrated=calibrated.files.folder), calibrated
     runner: ModelRunner | TensorParallelRunner
     drafter = None
     if ranks > 1:
         runner = TensorParallelRunner(runner_config, weights, ranks)
     else:
-        runner = runner_config.load(weights, runner_config.pool_size())
+        runner = runner_config.load(weights, runner_config.pool_size(weights))
         if stored_drafter:
             drafter = runner_config.load_drafter(stored_drafter.load(checkpoint), weights, runner)
             drafter.digest = stored_drafter.digest
@@ -114,6 +134,36 @@ def build_engine(
         runner.copy_slots,
     )
     return Engine(runner, scheduler, drafter), runner_config
+
+
+def calibration_texts(checkpoint: Checkpoint, settings: EngineSettings) -> list[Text]:
+    """Written by the model in plain int4, which fits wherever the result will."""
+    engine, _ = build_engine(checkpoint, replace(settings, calibrate=False, kv_tokens=None))
+    try:
+        return own_texts(checkpoint, engine)
+    finally:
+        engine.close()
+        gc.collect()
+
+
+def _calibrated(
+    checkpoint: Checkpoint, settings: EngineSettings, runner_config: RunnerConfig, weights: Weights
+) -> QuantizedWeights | None:
+    if settings.quantize != "int4" or settings.calibrate is False:
+        return None
+    trained = isinstance(weights, StoredWeights)
+    require(trained or not settings.calibrate, "random weights write no text; leave calibrate unset")
+    if not settings.calibrate and not (trained and calibrates_by_default(weights)):
+        return None
+    try:
+        return calibrated_weights(
+            checkpoint, runner_config, weights, partial(calibration_texts, checkpoint, settings)
+        )
+    except OSError as error:
+        if settings.calibrate:
+            raise
+        log.warning("int4 is not calibrated, since the result cannot be kept (%s)", one_line(error))
+        return None
 
 
 def _open_adapters(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Adapter | None, Adapter | None]:

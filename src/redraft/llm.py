@@ -13,10 +13,11 @@ import torch
 
 from redraft import DEFAULT_MODEL
 from redraft.checkpoint.checkpoint import Checkpoint, describe_checkpoint
+from redraft.checkpoint.quantized_weights import open_weights
 from redraft.checkpoint.shapes import SHAPE_PREFIX, open_shape
 from redraft.checkpoint.tensor_weights import TensorWeights
 from redraft.checkpoint.tokenizer import Messages
-from redraft.checkpoint.weights import StoredWeights, Weights
+from redraft.checkpoint.weights import Weights
 from redraft.decoding import Decoder, parse_decoder
 from redraft.distributed.tensor_parallel import TensorParallelRunner
 from redraft.engine.draft import Draft, draft_of
@@ -28,10 +29,12 @@ from redraft.engine.reply import ReplyReader
 from redraft.engine.request import Request
 from redraft.engine.result import Result
 from redraft.engine_setup import EngineSettings, build_engine
-from redraft.errors import require
+from redraft.errors import RedraftError, require
 from redraft.models.config import Attention, Grid
 from redraft.runner.packing import pack_text
+from redraft.runner.saving import check_saving, write_description, write_weights
 from redraft.utils.devices import describe_machine, return_freed_memory
+from redraft.utils.files import claim_folder, copy_file
 from redraft.utils.settings import build
 
 
@@ -51,17 +54,20 @@ class LLM:
         revision: str | None = None,
         **settings: Any,
     ) -> None:
-        engine_settings = build(EngineSettings, settings, "setting")
         self._traits: dict[str, Any] = {"block_size": block_size, "attention": attention, "grid": grid}
         weights: Weights | None = None
         if str(model).startswith(SHAPE_PREFIX):
+            require(revision is None, f"{model} has no revisions; leave revision unset")
+            engine_settings = build(EngineSettings, settings, "setting")
             self.checkpoint, weights = open_shape(str(model), **self._traits)
         else:
-            self.checkpoint = describe_checkpoint(model, revision=revision, **self._traits)
+            self.checkpoint, engine_settings = describe(model, revision=revision, **self._traits, **settings)
+        self._source = None if weights else self.checkpoint  # of the weights that it now has, if on disk
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
         self.decoder: Decoder = parse_decoder(self.checkpoint.default_decoder)
         self.engine, runner_config = build_engine(self.checkpoint, engine_settings, weights)
         self.quantize, self.max_batch = engine_settings.quantize, engine_settings.max_batch
+        self.calibrate = engine_settings.calibrate
         self.device, self.dtype = runner_config.device, runner_config.dtype
         self.tensor_parallel, self._runner_config = engine_settings.tensor_parallel, runner_config
 
@@ -146,13 +152,21 @@ class LLM:
         )
         return self.engine.runner.apply(methodcaller("logits", pack_text(ids, config)))
 
-    def update_weights(self, source: str | Path | Mapping[str, torch.Tensor]) -> None:
+    def update_weights(
+        self, source: str | Path | Mapping[str, torch.Tensor], revision: str | None = None
+    ) -> None:
         """Takes a checkpoint of the same architecture, or all of its tensors by their published names.
 
         The old weights stay until the new ones are whole. Running requests go on under the new ones.
         An adapter applies to them as it did to the old.
         """
-        weights = TensorWeights(source) if isinstance(source, Mapping) else self._stored_weights(source)
+        weights: Weights
+        if isinstance(source, Mapping):
+            require(revision is None, "only a hub id has revisions; leave revision unset")
+            checkpoint, weights = None, TensorWeights(source)
+        else:
+            checkpoint = self._like_this_one(source, revision)
+            weights = open_weights(checkpoint, self.device)
 
         def replace_in(runner: Executor) -> None:
             if isinstance(runner, TensorParallelRunner):
@@ -161,17 +175,32 @@ class LLM:
                 runner.apply(methodcaller("replace_model", self._runner_config.load_model(weights)))
 
         self.engine.replace_model(replace_in)
+        self._source, self._runner_config = checkpoint, replace(self._runner_config, calibrated=None)
 
-    def _stored_weights(self, model: str | Path) -> Weights:
+    def save(self, folder: str | Path) -> None:
+        """Writes this quantised model to a new folder, from which it loads quickly and answers the same."""
+        source, runner_config = self._source, self._runner_config
+        if not source:
+            raise RedraftError("these weights came from no checkpoint; write them as one, and quantise that")
+        check_saving(source, runner_config)
+        with claim_folder(Path(folder).expanduser()) as draft:
+            if runner_config.calibrated:
+                for file in runner_config.calibrated.iterdir():
+                    copy_file(file, draft / file.name)
+            else:
+                write_weights(draft, source, runner_config, open_weights(source))
+            write_description(draft, source, runner_config, runner_config.calibrated is not None)
+
+    def _like_this_one(self, model: str | Path, revision: str | None) -> Checkpoint:
         require(isinstance(model, str | Path), "give a checkpoint, or a mapping from names to tensors")
-        checkpoint = describe_checkpoint(model, **self._traits)
+        checkpoint = describe_checkpoint(model, revision=revision, **self._traits)
         decoding = {name: getattr(self.config, name) for name in self._traits}
         require(
             replace(checkpoint.config, **decoding, tied=self.config.tied) == self.config
-            and checkpoint.stored_as == self.checkpoint.stored_as,
+            and checkpoint.stored_as.name == self.checkpoint.stored_as.name,
             f"{checkpoint.name} has another architecture or weight format; load it as a new LLM",
         )
-        return StoredWeights(checkpoint.with_weights().folder, checkpoint.stored_as.prequantized)
+        return checkpoint
 
     def reset_prefix_cache(self) -> None:
         with self.engine.lock:
@@ -235,6 +264,13 @@ class LLM:
                     return
         finally:
             self.engine.cancel([request])
+
+
+def describe(model: str | Path = DEFAULT_MODEL, **settings: Any) -> tuple[Checkpoint, EngineSettings]:
+    """What `LLM` would load, given the same arguments. It needs no weights."""
+    own = {key: settings.pop(key, None) for key in ("revision", "block_size", "attention", "grid")}
+    engine_settings = build(EngineSettings, settings, "setting")
+    return describe_checkpoint(model, **own), engine_settings
 
 
 def encode_prompt(prompt: Prompt, options: Options, checkpoint: Checkpoint) -> tuple[list[int], int]:

@@ -158,7 +158,7 @@ def test_bfloat16_checkpoints_stay_bfloat16_with_float32_logits(family, tmp_path
         ("sdar", {"rope_scaling": {"type": "longrope"}}, None, "longrope"),
         ("sdar", {"intermediate_size": 81}, None, "has shape"),
         ("sdar", {"hidden_act": "gelu"}, None, "hidden_act"),
-        ("sdar", {"quantization_config": {"quant_method": "awq"}}, None, r"quantised \(awq\)"),
+        ("sdar", {"quantization_config": {"quant_method": "hqq"}}, None, r"quantised \(hqq\)"),
         ("sdar", {"model_type": ["sdar"]}, None, "is not supported"),
         ("llada", {"alibi": True}, None, "alibi"),
         ("llada_moe", {"moe_router_enable_expert_bias": True}, None, "expert_bias"),

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from redraft import LLM, RedraftError
-from redraft.checkpoint.shapes import LLADA2_MINI
+from redraft.checkpoint.shapes import LLADA2_MINI, LLADA_8B
 from redraft.kernels import quantization
 from redraft.kernels.quantization import hadamard_rotate
 from redraft.models.layers import Linear, RMSNorm, Router
@@ -61,3 +61,14 @@ def test_a_16b_model_fits_a_24_gb_card_in_int8_and_16_gb_in_int4():
 def test_a_mode_that_cannot_run_is_refused_by_name(mode, message):
     with pytest.raises(RedraftError, match=message):
         LLM(GOLDEN / "sdar", device="cpu", quantize=mode)
+
+
+def test_int4_leaves_a_few_sensitive_matrices_in_int8():
+    def read(path):
+        gate_up = torch.ones(20, 4)
+        gate_up[3] *= {"layers.5.mlp.gate_up": 50, "layers.9.mlp.gate_up": 3}.get(path, 1)
+        return gate_up
+
+    method = methods()["int4"].fitted(LLADA_8B, read)
+    paths = [f"layers.{index}.mlp.{name}" for index in range(32) for name in ("gate_up", "down")]
+    assert [path for path in paths if method.at(path).name == "int8"] == [*paths[:2], paths[11], *paths[-2:]]

@@ -52,6 +52,7 @@ class Cluster:
         }
         self.checkpoint = open_checkpoint(model, **traits)
         self.config, self.quantize = self.checkpoint.config, settings.get("quantize")
+        self.calibrate = settings.get("calibrate")
         self.decoder = parse_decoder(self.checkpoint.default_decoder)
         try:
             ray.init("auto", ignore_reinit_error=True, logging_level="ERROR", log_to_driver=False)

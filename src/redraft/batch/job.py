@@ -52,7 +52,7 @@ class BatchJob:
         return (
             model_identity(llm.checkpoint)
             | {"dtype": str(llm.dtype).removeprefix("torch."), "quantize": llm.quantize}
-            | {"the adapter": llm.adapter_digest}
+            | {"calibrate": llm.calibrate, "the adapter": llm.adapter_digest}
             | settings_identity(options, ignoring=("prefix_cache",))
             | {"decoder": str(parse_decoder(options.decoder or llm.decoder))}
             | {"the rows": digest([row.fields for row in self.rows])}

@@ -84,7 +84,7 @@ def describe_job(
     weights = [(name, (folder / name).stat().st_mtime_ns) for name in shard_names(folder)]
     model = [folder, weights, llm.checkpoint.record, _repr(llm.config), llm.dtype, llm.quantize]
     decoders = [options.decoder or llm.decoder]
-    if llm.config.mask_id is None:  # every decoder gives an autoregressive model's own text
+    if llm.config.autoregressive:  # every decoder gives an autoregressive model's own text
         decoders.append(parse_decoder("threshold:threshold=0.9"))
     settings = {name: getattr(options, name) for name in OPTIONS}
     fields = [row.fields for row in rows]

@@ -18,6 +18,7 @@ from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import Quantized, quantize
 from redraft.models.drafter import Drafter
 from redraft.models.rope import rope_frequencies
+from redraft.quantization.formats.saved import Saved
 from redraft.utils.files import read_json, replacing, write_json
 from redraft.utils.identity import DIGEST_PREFIX
 
@@ -54,9 +55,14 @@ class StoredDrafter:
         return target.config.autoregressive and self.config["target_shape"] == shape_of(target)
 
     def fits(self, target: Checkpoint) -> bool:
-        return self.may_fit(target) and self.config["target_weights"] == weights_digest(
-            target.with_weights().folder
+        """A model that Redraft quantised and saved keeps the drafter of its source."""
+        if not self.may_fit(target):
+            return False
+        saved = target.stored_as
+        digest = (
+            saved.source_weights if isinstance(saved, Saved) else weights_digest(target.with_weights().folder)
         )
+        return self.config["target_weights"] == digest
 
     def load(self, target: Checkpoint) -> Drafter:
         """In float32, on the CPU."""

@@ -40,16 +40,21 @@ def model_identity(checkpoint: Checkpoint) -> Identity:
     } | {f"the model's {name}": value for name, value in settings_identity(checkpoint.config).items()}
 
 
-def _cached_tensor_digests(path: Path) -> dict[str, str]:
-    """A file is read again only when the file system says that it has changed."""
+def cache_folder() -> Path:
+    """For what is derived from checkpoints. Deleting it costs only time."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
+    return Path(HF_ASSETS_CACHE, "redraft")
+
+
+def _cached_tensor_digests(path: Path) -> dict[str, str]:
+    """A file is read again only when the file system says that it has changed."""
     status = path.stat()
     settled = time.time() - max(status.st_ctime, status.st_mtime) > SETTLED_SECONDS
     if status.st_size < SMALLEST_CACHED_BYTES or not settled:
         return _tensor_digests(path)
     stamp = [CACHE_VERSION, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    entry = Path(HF_ASSETS_CACHE, "redraft", digest(path.resolve()).removeprefix(DIGEST_PREFIX) + ".json")
+    entry = cache_folder() / (digest(path.resolve()).removeprefix(DIGEST_PREFIX) + ".json")
     # A cache that is damaged, full or read-only costs only time.
     with suppress(OSError, RedraftError):
         if (cached := read_json(entry)).get("stamp") == stamp:

@@ -18,7 +18,6 @@ class Piece(NamedTuple):
     name: str
     region: tuple[int | slice, ...]
     part: tuple[slice, ...] = ()  # of the published tensor, if a shard needs less than all of it
-    transposed: bool = False  # whether the published tensor is. `part` is of the tensor turned our way
 
 
 def layout(model: Transformer, names: Names, stored: Container[str] = ()) -> dict[str, list[Piece]]:
@@ -52,9 +51,7 @@ def _pieces(model: Transformer, key: str, names: Names, stored: Container[str]) 
             return [(templates[0], slice(None))]
         assert isinstance(module, Projection)
         templates = templates[: len(module.parts)]  # a layer whose keys are its values has no third
-        # A quantised checkpoint's tensor may have one row for several outputs.
-        rows_held = getattr(module, kind).shape[len(module.weight_shape) - 2]
-        bounds = pairwise(end * rows_held // sum(module.parts) for end in accumulate(module.parts, initial=0))
+        bounds = pairwise(accumulate(module.parts, initial=0))
         return [(template, slice(*rows)) for template, rows in zip(templates, bounds, strict=True)]
 
     for whole in names.get(f"{pattern}.{kind}", ()):

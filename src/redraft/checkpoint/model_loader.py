@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from redraft.checkpoint.layout import Piece, layout, published_tensors
 from redraft.checkpoint.shard import WHOLE, Shard
 from redraft.checkpoint.weights import Weights
 from redraft.errors import require
+from redraft.kernels.quantization import Encoded
 from redraft.models.config import ModelConfig
 from redraft.models.families.standard import UNUSED, Names
 from redraft.models.layers import Projection
 from redraft.models.transformer import Transformer
-from redraft.quantization.method import LinearMethod, StoredTensor
+from redraft.quantization.joining import join
+from redraft.quantization.linear import QuantizedLinear
 from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.utils.devices import return_freed_memory
 
@@ -36,6 +38,60 @@ def published_shapes(config: ModelConfig, names: Names) -> dict[str, tuple[int, 
     }
 
 
+class ModelReader:
+    """An empty model, or one rank's shard of it, whose modules can be read from the weights one by one."""
+
+    def __init__(self, config: ModelConfig, names: Names, weights: Weights, shard: Shard = WHOLE) -> None:
+        config = tied_as_stored(config, names, weights)
+        self.model, self.weights = build_empty(config), weights
+        self.pieces = layout(self.model, names, weights.shapes)
+        _check_complete(self.model, self.pieces, weights, unused=names.get(UNUSED, ()))
+        if shard.ranks > 1:
+            self.pieces = {
+                key: shard.pieces(self.model, key, own, UNQUANTIZED) for key, own in self.pieces.items()
+            }
+            self.model = build_empty(shard.narrow(config))
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Those that hold weights, by path. A tied head holds none of its own."""
+        paths = dict.fromkeys(key.rpartition(".")[0] for key in self.pieces)
+        return {path: self.model.get_submodule(path) for path in paths}
+
+    def weight(self, path: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Unquantised, and apart from its module."""
+        return self._read(f"{path}.weight", self.model.get_parameter(f"{path}.weight"), device, dtype)
+
+    def filled(self, path: str, module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        """The module itself, or another in its place if its weight is stored in a form for the kernels."""
+        encoded = self._encoded(path, module) if isinstance(module, Projection) else None
+        state = {
+            kind: each for kind, each in module.state_dict().items() if not (encoded and kind == "weight")
+        }
+        own = torch.float32 if module.keeps_float32 else dtype
+        filled = {kind: self._read(f"{path}.{kind}", empty, device, own) for kind, empty in state.items()}
+        module.load_state_dict(filled, strict=False, assign=True)
+        if not encoded:
+            return module
+        assert isinstance(module, Projection)
+        return QuantizedLinear(module, encoded.to(device), dtype)
+
+    def _read(self, key: str, like: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return _read(self.weights, self.pieces[key], torch.empty(like.shape, dtype=dtype, device=device))
+
+    def _encoded(self, path: str, module: Projection) -> Encoded | None:
+        found = []
+        for piece in self.pieces[f"{path}.weight"]:
+            if not (encoded := self.weights.read_encoded(piece.name, piece.part)):
+                return None
+            found.append((piece.region, encoded))
+        return join(found, module.weight_shape[:-1])
+
+
+def tied_as_stored(config: ModelConfig, names: Names, weights: Weights) -> ModelConfig:
+    """Some tied checkpoints store the head all the same."""
+    return replace(config, tied=False) if f"{names['head'][0]}.weight" in weights.shapes else config
+
+
 @torch.no_grad()
 def load_model(
     config: ModelConfig,
@@ -46,25 +102,13 @@ def load_model(
     finish: Finish = lambda path, module: module,
     finish_layer: Callable[[nn.Module], None] | None = None,
     shard: Shard = WHOLE,
-    stored_as: LinearMethod = UNQUANTIZED,
 ) -> Transformer:
     """`finish_layer` gets each layer as soon as it is whole, and before the next takes any memory."""
-    if f"{names['head'][0]}.weight" in weights.shapes:
-        config = replace(config, tied=False)  # some tied checkpoints store the head all the same
-    model = build_empty(config)
-    quantized = _expect_quantized(model, stored_as)
-    pieces = layout(model, names, weights.shapes)
-    for key, stored in quantized.items():
-        pieces[key] = [piece._replace(transposed=stored.transposed) for piece in pieces[key]]
-    _check_complete(model, pieces, weights, unused=names.get(UNUSED, ()))
-    if shard.ranks > 1:
-        pieces = {key: shard.pieces(model, key, whole, stored_as) for key, whole in pieces.items()}
-        model = build_empty(shard.narrow(config))
-        _expect_quantized(model, stored_as)
-
-    modules = {path: module for path, module in model.named_modules() if hasattr(module, "keeps_float32")}
-    if config.tied or shard.rank:
-        del modules["head"]
+    reader = ModelReader(config, names, weights, shard)
+    model = reader.model
+    modules = reader.modules()
+    if shard.rank:
+        modules.pop("head", None)
     model.scores = not shard.rank
     # Largest first, so that the largest passing copies are made while memory is still empty.
     by_size = sorted(modules, key=lambda path: -sum(map(torch.numel, modules[path].state_dict().values())))
@@ -75,15 +119,9 @@ def load_model(
         if unreturned > RETURN_MEMORY_EVERY:
             return_freed_memory()
             unreturned = 0
-        filled, usual = {}, torch.float32 if module.keeps_float32 else dtype
-        for kind, empty in module.state_dict().items():
-            key = f"{path}.{kind}"
-            kept = empty.dtype if key in quantized else usual
-            filled[kind] = _read(weights, pieces[key], torch.empty(empty.shape, dtype=kept, device=device))
-        module.load_state_dict(filled, assign=True)
-        del filled
+        module = reader.filled(path, module, device, dtype)
         model.set_submodule(path, finish(path, module))
-        if config.tied and model.scores and path == "embedding":
+        if model.config.tied and model.scores and path == "embedding":
             model.head.weight = module.get_parameter("weight")
             model.set_submodule("head", finish("head", model.head))
         layer = re.match(r"(layers\.\d+)\.", path)
@@ -95,22 +133,9 @@ def load_model(
     return model
 
 
-def _expect_quantized(model: Transformer, method: LinearMethod) -> dict[str, StoredTensor]:
-    """Gives each linear module the tensors that a pre-quantised checkpoint has in place of its weight."""
-    expected = {}
-    for path, module in model.named_modules():
-        if isinstance(module, Projection) and (tensors := method.at(path).stored(*module.weight_shape[-2:])):
-            del module.weight
-            for kind, stored in tensors.items():
-                shape = *module.weight_shape[:-2], stored.rows, stored.columns
-                module.register_buffer(kind, torch.empty(shape, dtype=stored.dtype, device="meta"))
-                expected[f"{path}.{kind}"] = stored
-    return expected
-
-
 def read_tensors(
     config: ModelConfig, names: Names, weights: Weights, keys: Sequence[str], dtype: torch.dtype
-) -> list[torch.Tensor]:
+) -> list[Tensor]:
     """A few of the model's tensors, on the CPU."""
     model = build_empty(replace(config, tied=f"{names['head'][0]}.weight" not in weights.shapes))
     pieces, state = layout(model, names, weights.shapes), model.state_dict()
@@ -118,24 +143,17 @@ def read_tensors(
     return [_read(weights, pieces[key], torch.empty(state[key].shape, dtype=dtype)) for key in keys]
 
 
-def _read(weights: Weights, pieces: list[Piece], target: torch.Tensor) -> torch.Tensor:
+def _read(weights: Weights, pieces: list[Piece], target: Tensor) -> Tensor:
     for piece in pieces:
-        part = (*piece.part, slice(None))[1::-1] if piece.transposed and piece.part else piece.part
-        weights.read_into(_as_published(target, piece), piece.name, part)
+        weights.read_into(target[piece.region], piece.name, piece.part)
     return target
-
-
-def _as_published(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
-    return tensor[piece.region].mT if piece.transposed else tensor[piece.region]
 
 
 def _check_complete(
     model: Transformer, pieces: dict[str, list[Piece]], weights: Weights, unused: tuple[str, ...]
 ) -> None:
     state = model.state_dict()
-    expected = {
-        piece.name: tuple(_as_published(state[key], piece).shape) for key in pieces for piece in pieces[key]
-    }
+    expected = {piece.name: tuple(state[key][piece.region].shape) for key in pieces for piece in pieces[key]}
     for problem, found in (
         ("lacks", expected.keys() - weights.shapes.keys()),
         (

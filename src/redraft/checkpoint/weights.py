@@ -1,9 +1,10 @@
 """Sources of weights: a checkpoint's safetensors files, or a random generator."""
 
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -12,13 +13,11 @@ from torch import Tensor
 
 from redraft.errors import RedraftError, require
 from redraft.kernels.quantization import Encoded
+from redraft.quantization.formats.format import Part
 from redraft.utils.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
-
-
-Part = tuple[slice, ...]
 
 
 class Weights(ABC):
@@ -27,6 +26,7 @@ class Weights(ABC):
     shapes: Mapping[str, tuple[int, ...]]
     dtype: torch.dtype
     encoded_bits: Mapping[str, float] = {}  # for each weight of the tensors that `read_encoded` gives
+    has_adapter = False  # whether the model's adapter, if any, is merged into them already
 
     @abstractmethod
     def read_into(self, target: Tensor, name: str, part: Part = ()) -> None: ...
@@ -36,28 +36,33 @@ class Weights(ABC):
         return None
 
 
-class StoredWeights(Weights):
-    def __init__(self, folder: Path, prequantized: bool = False) -> None:
-        self.folder, self.prequantized = folder, prequantized
+class SafetensorsFiles:
+    """A checkpoint's tensors as they are stored, however they are spread over files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.shapes: Mapping[str, tuple[int, ...]] = {}
+        self.dtypes: Mapping[str, str] = {}
         self._files: dict[str, tuple[Path, safe_open]] = {}
-        sizes: Counter[torch.dtype] = Counter()
         for shard in shard_names(folder):
             file = _open(folder / shard)
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 tensor = file.get_slice(name)
-                require(
-                    prequantized or tensor.get_dtype() in STORED_DTYPES,
-                    f"{name} is stored as {tensor.get_dtype()}; use an unquantised checkpoint",
-                )
-                self.shapes[name], self._files[name] = tuple(tensor.get_shape()), (folder / shard, file)
-                if dtype := STORED_DTYPES.get(tensor.get_dtype()):
-                    sizes[dtype] += torch.Size(self.shapes[name]).numel()
-        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+                self.shapes[name], self.dtypes[name] = tuple(tensor.get_shape()), tensor.get_dtype()
+                self._files[name] = folder / shard, file
 
-    def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
         """Another process opens the files for itself."""
-        return StoredWeights, (self.folder, self.prequantized)
+        return type(self), (self.folder,)
+
+    def main_dtype(self, names: Iterable[str]) -> torch.dtype:
+        """That of most of these tensors' weights, which must all be unquantised."""
+        sizes: Counter[torch.dtype] = Counter()
+        for name in names:
+            stored = self.dtypes[name]
+            require(stored in STORED_DTYPES, f"{name} is stored as {stored}; use an unquantised checkpoint")
+            sizes[STORED_DTYPES[stored]] += math.prod(self.shapes[name])
+        return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
     def read_into(self, target: Tensor, name: str, part: Part = ()) -> None:
         path, file = self._files[name]
@@ -66,6 +71,14 @@ class StoredWeights(Weights):
 
     def read(self, name: str) -> Tensor:
         return self._files[name][1].get_tensor(name)
+
+
+class StoredWeights(SafetensorsFiles, Weights):
+    """An unquantised checkpoint's."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.dtype = self.main_dtype(self.shapes)
 
     def same(self, first: str, second: str) -> bool:
         return first in self.shapes and second in self.shapes and self.read(first).equal(self.read(second))

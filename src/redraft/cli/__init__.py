@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from redraft.cli import bench, chat, check, convert, distill, evaluate, generate, serve, train, tune
+from redraft.cli import bench, chat, check, convert, distill, evaluate, generate, quantize, serve, train, tune
 from redraft.cli.flags import expand_groups
 from redraft.errors import RedraftError
 
@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 for command in (
     generate.generate, chat.chat, serve.serve, convert.convert, distill.distill, train.train, bench.bench,
-    tune.tune, check.check,
+    tune.tune, check.check, quantize.quantize,
 ):  # fmt: skip
     app.command()(expand_groups(command))
 app.command("eval")(expand_groups(evaluate.evaluate))

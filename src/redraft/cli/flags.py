@@ -25,7 +25,7 @@ ROW_FORMATS = (
 )
 DECODER_NAMES = [
     "vanilla", "threshold", "factor", "hierarchical", "entropy", "dream", "saber", "edit", "spd", "rdd",
-    "redraft", "autoregressive", "speculative",
+    "redraft", "entropy_bound", "reshape", "autoregressive", "speculative",
 ]  # fmt: skip
 
 PromptColumn = Annotated[
@@ -61,6 +61,9 @@ class ModelFlags:
     device: Device = None
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto"
     quantize: Annotated[str | None, Option(help="int8, fp8 or int4, applied while loading.")] = None
+    calibrate: Annotated[
+        bool | None, Option(help="Fit int4 to the model's own text, once.  [default: for small models]")
+    ] = None
     tensor_parallel: Annotated[int, Option(help="Split the model over this many GPUs.")] = 1
     block_size: Annotated[int | None, Option(help="Positions decoded together.  [default: the model's]")] = (
         None

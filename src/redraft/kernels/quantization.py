@@ -1,4 +1,4 @@
-"""The encodings of weights that the kernels can multiply, in plain PyTorch. None needs calibration data."""
+"""The encodings of weights that the kernels can multiply, in plain PyTorch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +11,9 @@ from torch import Tensor
 Mode = Literal["int8", "fp8", "int4"]
 
 GROUP = 64
+SMALLEST_GROUP = 16
+# Where the search for a group's line starts: by how many steps it falls short of its least and its greatest.
+CLIPPINGS = ((0, 0), (0, 0.6), (0.6, 0), (0.6, 0.6))
 SLICE_ELEMENTS = 2**24
 CACHED_ELEMENTS = 2**19
 # The fields of `Quantized`. Unquantised weights are their own codes, with no scales.
@@ -22,7 +25,8 @@ class Quantized(NamedTuple):
 
     Codes are int8, E4M3, or 4-bit in uint8: of each run of GROUP columns, byte j holds the codes j (low)
     and j + GROUP / 2 (high). Scales are [rows], or [rows, groups] for equal groups of columns, whose size is
-    a multiple of 16. Offsets are shaped like scales by group, and 4-bit codes always have them.
+    a multiple of SMALLEST_GROUP.
+    Offsets are shaped like scales by group, and 4-bit codes always have them.
     """
 
     codes: Tensor
@@ -64,6 +68,10 @@ class Encoded(NamedTuple):
     # [columns], or [experts, columns]: the input that each column multiplies. Padding repeats some.
     column_order: Tensor | None = None
 
+    def of_expert(self, expert: int) -> "Encoded":
+        order = self.column_order
+        return Encoded(self.weight.select(expert), self.rotated, None if order is None else order[expert])
+
     def to(self, device: torch.device) -> "Encoded":
         order = None if self.column_order is None else self.column_order.to(device)
         return Encoded(self.weight.map(lambda part: part.to(device)), self.rotated, order)
@@ -81,15 +89,17 @@ def row_slices(weight: Tensor, elements: int = SLICE_ELEMENTS) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
-def quantize_rows(weight: Tensor, mode: Mode, prepare: Callable[[Tensor], Tensor]) -> Quantized:
-    """`quantize(prepare(weight))`. A CPU is twice as fast on slices that stay in its cache."""
+def encode(weight: Tensor, mode: Mode, rotated: bool) -> Encoded:
+    """`quantize`, perhaps after `hadamard_rotate`. A CPU is twice as fast on slices that fit its cache."""
+    matrix = weight.detach().flatten(0, -2)
     wholes: list[Tensor] = []  # filled in place, since slices kept for joining would fragment the heap
-    for rows in row_slices(weight, CACHED_ELEMENTS if weight.is_cpu else SLICE_ELEMENTS):
-        parts = [part for part in quantize(prepare(weight[rows].float()), mode) if part is not None]
-        wholes = wholes or [part.new_empty(len(weight), *part.shape[1:]) for part in parts]
+    for rows in row_slices(matrix, CACHED_ELEMENTS if matrix.is_cpu else SLICE_ELEMENTS):
+        values = hadamard_rotate(matrix[rows].float()) if rotated else matrix[rows]
+        parts = [part for part in quantize(values, mode) if part is not None]
+        wholes = wholes or [part.new_empty(len(matrix), *part.shape[1:]) for part in parts]
         for whole, part in zip(wholes, parts, strict=True):
             whole[rows] = part
-    return Quantized(*wholes)
+    return Encoded(Quantized(*(whole.unflatten(0, weight.shape[:-1]) for whole in wholes)), rotated)
 
 
 def quantize(weight: Tensor, mode: Mode) -> Quantized:
@@ -105,24 +115,39 @@ def quantize(weight: Tensor, mode: Mode) -> Quantized:
 
 
 def _quantize_int4(weight: Tensor) -> Quantized:
-    """Starts from each group's range, then refits its line to the codes by least squares."""
     groups = weight.unflatten(-1, (-1, GROUP))
-    offsets, high = groups.amin(dim=-1, keepdim=True), groups.amax(dim=-1, keepdim=True)
-    scales, mean = (high - offsets) / 15, groups.mean(dim=-1, keepdim=True)
+    scales, offsets = fit_lines(groups)
+    codes = nearest_codes(groups, scales.float(), offsets.float())
+    return Quantized(pack_nibbles(codes.flatten(-2)), scales[..., 0], offsets[..., 0])
 
-    def nearest() -> Tensor:
-        return (groups - offsets).div_(scales.clamp(min=1e-20)).round_().clamp_(0, 15)
 
-    for _ in range(2):
-        codes = nearest()
-        centre = codes.mean(dim=-1, keepdim=True)
-        codes -= centre
-        scales = (codes * groups).sum(dim=-1, keepdim=True) / codes.square_().sum(dim=-1, keepdim=True).clamp(
-            min=1
-        )
-        offsets = mean - scales * centre
-    scales, offsets = scales.bfloat16(), offsets.bfloat16()
-    return Quantized(pack_nibbles(nearest().flatten(-2)), scales[..., 0], offsets[..., 0])
+def nearest_codes(values: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    return (values - offsets).mul_(1 / scales.clamp(min=1e-20)).round_().clamp_(0, 15)
+
+
+def fit_lines(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and offset of each [..., GROUP] values' 4-bit codes, as bfloat16 [..., 1]."""
+    mean = groups.mean(dim=-1, keepdim=True)
+    centred = groups - mean
+
+    def refit(scales: Tensor, offsets: Tensor) -> Tensor:
+        """Least squares on that line's codes: [3], a scale, an offset and the variance that they explain."""
+        codes = nearest_codes(centred, scales, offsets)
+        middle = codes.mean(dim=-1, keepdim=True)
+        spread = codes.norm(dim=-1, keepdim=True).square_() - GROUP * middle.square()
+        covariance = codes.mul_(centred).sum(dim=-1, keepdim=True)
+        slope = covariance / spread.clamp(min=0.5)
+        return torch.stack([slope, -slope * middle, slope * covariance])
+
+    low, high = centred.amin(dim=-1, keepdim=True), centred.amax(dim=-1, keepdim=True)
+    best = None
+    for below, above in CLIPPINGS:
+        step = (high - low) / (15 + below + above)
+        line = refit(step, low + below * step)
+        best = line if best is None else torch.where(line[2] > best[2], line, best)
+    assert best is not None
+    scales, offsets, _ = refit(best[0], best[1])
+    return scales.bfloat16(), (offsets + mean).bfloat16()
 
 
 def hadamard_rotate(x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:

@@ -4,14 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from redraft.kernels.quantization import (
-    KernelWeight,
-    Mode,
-    Quantized,
-    hadamard_rotate,
-    quantize_rows,
-    row_slices,
-)
+from redraft.kernels.quantization import Encoded, KernelWeight, Mode, encode, hadamard_rotate, row_slices
 from redraft.kernels.reference import by_expert
 from redraft.models.layers import Projection
 from redraft.quantization.method import LinearMethod
@@ -23,25 +16,25 @@ class QuantizedLinear(Projection):
 
     quantized = True
 
-    def __init__(
-        self, module: Projection, encoded: Quantized, dtype: torch.dtype, rotates: bool = False
-    ) -> None:
+    def __init__(self, module: Projection, encoded: Encoded, dtype: torch.dtype) -> None:
         super().__init__()
-        self.encoded, self.dtype, self.rotates = encoded, dtype, rotates
+        self.encoded, self.dtype = encoded, dtype
+        self.rotates, self.column_order = encoded.rotated, encoded.column_order
         self.bias, self.float32_output = module.bias, module.float32_output
 
     @property
     def kernel_weight(self) -> KernelWeight:
-        return self.encoded
+        return self.encoded.weight
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
         if counts is None:
             return self._multiply(x, self.encoded)
-        return by_expert(lambda rows, expert: self._multiply(rows, self.encoded.select(expert)), x, counts)
+        return by_expert(lambda rows, expert: self._multiply(rows, self.encoded.of_expert(expert)), x, counts)
 
-    def _multiply(self, x: Tensor, weight: Quantized) -> Tensor:
-        x = x.to(self.dtype)
-        x = (hadamard_rotate(x) if self.rotates else x).float()
+    def _multiply(self, x: Tensor, encoded: Encoded) -> Tensor:
+        x, (weight, rotated, order) = x.to(self.dtype), encoded
+        x = x if order is None else x.index_select(-1, order)
+        x = (hadamard_rotate(x) if rotated else x).float()
         y = torch.cat(
             [F.linear(x, weight.select(rows).dequantize()) for rows in row_slices(weight.codes)], dim=-1
         )
@@ -55,12 +48,12 @@ class QuantizedOnLoad(LinearMethod):
     name: Mode
     rotates = False
 
+    def encode(self, weight: Tensor, packed: bool) -> Encoded:
+        """The CPU kernels round activations, so weights that will be `packed` are always rotated."""
+        return encode(weight, self.name, self.rotates or packed)
+
     def load(self, module: Projection, activations: torch.dtype) -> Projection:
-        prepare = hadamard_rotate if self.rotates else lambda rows: rows
-        parts = quantize_rows(module.weight.flatten(0, -2), self.name, prepare)
-        stacked = module.weight.shape[:-1]
-        encoded = Quantized(*(part.unflatten(0, stacked) for part in parts if part is not None))
-        return QuantizedLinear(module, encoded, activations, self.rotates)
+        return QuantizedLinear(module, self.encode(module.weight, packed=False), activations)
 
     def pack(self, module: Projection) -> nn.Module:
-        return Packed(module.weight, module.bias, self.name)
+        return Packed(self.encode(module.weight, packed=True), module.bias)

@@ -1,33 +1,18 @@
-"""What a format must say: how its weights are stored, sharded, loaded and applied."""
+"""How the unquantised weights that a checkpoint holds are to be applied."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from redraft.errors import require
+from redraft.models.config import ModelConfig
 from redraft.models.layers import Projection
 
 
-class StoredTensor(NamedTuple):
-    """One of the tensors that a pre-quantised checkpoint holds in place of a weight [outputs, inputs]."""
-
-    dtype: torch.dtype
-    # Each is the weight's own, a whole fraction of it (packed codes, or a scale for each group), or 1.
-    rows: int
-    columns: int
-    transposed: bool = False  # in the file
-
-
 class LinearMethod(ABC):
-    """A format that is made from unquantised weights needs only `load` and `pack`.
-
-    One that checkpoints come in also sets `prequantized`, and overrides `reader_of` and `stored`.
-    """
-
     name: str
-    prequantized = False
+    prequantized = False  # see `formats.format.CheckpointFormat`
 
     @abstractmethod
     def bits(self, dtype: torch.dtype) -> float:
@@ -45,23 +30,13 @@ class LinearMethod(ABC):
         """The method of one module, since a format may leave some in another."""
         return self
 
+    def fitted(self, config: ModelConfig, read: Callable[[str], Tensor]) -> "LinearMethod":
+        """For one model, if `at` depends on its weights. `read` gives a module's, by its path."""
+        return self
+
     def unmet_need(self, device: torch.device) -> str | None:
         """Why it cannot run there, and what to do."""
         return None
 
-    def reader_of(self, settings: dict[str, Any]) -> "LinearMethod | None":
-        """The method for a checkpoint with this `quantization_config`, if it is in this format."""
-        return None
-
-    def stored(self, outputs: int, inputs: int) -> dict[str, StoredTensor]:
-        """By the last part of each one's name. With none, the checkpoint holds `weight` as usual."""
-        return {}
-
     def shard(self, kept: range, length: int, stored_length: int) -> range:
-        """What to read along a stored tensor's axis, to keep `kept` of the weight's `length`."""
-        step = length // stored_length
-        require(
-            not kept.start % step and not kept.stop % step,
-            f"{self.name} weights come in groups of {step}, which this split cuts; lower tensor_parallel",
-        )
-        return range(kept.start // step, kept.stop // step)
+        return kept

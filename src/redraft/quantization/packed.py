@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from redraft.kernels.quantization import Mode
+from redraft.kernels.quantization import Encoded
 
 
 class Packed(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, mode: Mode | None = None) -> None:
+    def __init__(self, weight: Tensor | Encoded, bias: Tensor | None) -> None:
         from redraft.kernels.cpu.packing import PackedMatrix  # Numba is slow to import
 
         super().__init__()
-        self.matrix = PackedMatrix(weight, bias, mode)
+        self.matrix = PackedMatrix(weight, bias)
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
         rows = x.float().contiguous().numpy()

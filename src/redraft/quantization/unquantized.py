@@ -1,5 +1,7 @@
 """Weights in the model's dtype."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
@@ -8,6 +10,7 @@ from redraft.quantization.method import LinearMethod
 from redraft.quantization.packed import Packed
 
 
+@dataclass(frozen=True)
 class Unquantized(LinearMethod):
     name = "unquantised"
 
@@ -19,10 +22,6 @@ class Unquantized(LinearMethod):
 
     def pack(self, module: Projection) -> nn.Module:
         return Packed(module.weight, module.bias)
-
-    def __reduce__(self) -> str:
-        """Another process gets its own UNQUANTIZED, and not a second one."""
-        return "UNQUANTIZED"
 
 
 UNQUANTIZED = Unquantized()

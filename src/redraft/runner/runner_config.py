@@ -1,8 +1,10 @@
 """Puts a model, or one rank's shard of it, on a device: budgets memory, loads, and chooses a runner."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -10,7 +12,8 @@ from torch import nn
 from redraft.checkpoint.adapted_weights import AdaptedWeights
 from redraft.checkpoint.adapter import Adapter
 from redraft.checkpoint.draft_adapter import WithDraftAdapter
-from redraft.checkpoint.model_loader import build_empty, load_model, read_tensors
+from redraft.checkpoint.layout import layout
+from redraft.checkpoint.model_loader import ModelReader, build_empty, load_model, read_tensors, tied_as_stored
 from redraft.checkpoint.shard import WHOLE, Shard
 from redraft.checkpoint.weights import RandomWeights, Weights
 from redraft.errors import RedraftError, require
@@ -20,7 +23,9 @@ from redraft.models.families import Names
 from redraft.models.layers import Head, Linear, Projection, RMSNorm, Router
 from redraft.models.transformer import Transformer
 from redraft.quantization import int4, int8
+from redraft.quantization.linear import QuantizedLinear
 from redraft.quantization.method import LinearMethod
+from redraft.quantization.packed import Packed
 from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.runner.draft_runner import DraftRunner
 from redraft.runner.kv_cache import KVPool, bytes_per_token
@@ -45,6 +50,7 @@ class RunnerConfig:
     shard: Shard = WHOLE
     adapter: Adapter | None = None
     draft_adapter: Adapter | None = None
+    calibrated: Path | None = None  # the folder of the weights that it was first given, if they are
 
     @property
     def activations(self) -> torch.dtype:
@@ -56,10 +62,14 @@ class RunnerConfig:
     def packs(self) -> bool:
         return self.fused and has_cpu_kernels(self.device)
 
-    def pool_size(self) -> int:
-        """In tokens. A model that cannot fit is refused here, before any of it is read."""
+    def pool_size(self, weights: Weights | None = None) -> int:
+        """In tokens. A model that cannot fit is refused here, before any of it is read.
+
+        A quantised checkpoint's `weights` say which of its matrices are quantised, which its config does not.
+        """
         config, device = self.shard.narrow(self.config), self.device
-        needed = weight_bytes(config, self.dtype, self.method)
+        stored = self._stored_bits(self.adapted(weights)) if weights and weights.encoded_bits else None
+        needed = weight_bytes(config, self.dtype, self.method, stored)
         free = usable_memory(device) / (self.shard.ranks if device.type == "cpu" else 1)
         if needed > free:
             raise RedraftError(
@@ -71,22 +81,27 @@ class RunnerConfig:
         require(0 < tokens <= room, f"{device} has room for the KV of {room} tokens; use fewer kv_tokens")
         return tokens
 
+    def merged(self, weights: Weights) -> Weights:
+        if not self.adapter or weights.has_adapter:
+            return weights
+        return AdaptedWeights(weights, self.adapter, self.names)
+
     def adapted(self, weights: Weights) -> Weights:
-        weights = AdaptedWeights(weights, self.adapter, self.names) if self.adapter else weights
-        return WithDraftAdapter(weights, self.draft_adapter) if self.draft_adapter else weights
+        merged = self.merged(weights)
+        return WithDraftAdapter(merged, self.draft_adapter) if self.draft_adapter else merged
+
+    def fitted_method(self, weights: Weights) -> LinearMethod:
+        """From whole matrices, so that every shard makes the same choices."""
+        if weights.encoded_bits:
+            return self.method
+        reader = cache(partial(ModelReader, replace(self.config, draft_adapter=None), self.names, weights))
+        return self.method.fitted(self.config, lambda path: reader().weight(path, self.device, self.dtype))
 
     def load_model(self, weights: Weights) -> Transformer:
         """Frozen, and in the form that this back end applies."""
-        finish = partial(self._finish, weights)
+        finish = partial(self._finish, weights, self.fitted_method(self.merged(weights)))
         model = load_model(
-            self.config,
-            self.names,
-            self.adapted(weights),
-            self.device,
-            self.dtype,
-            finish,
-            shard=self.shard,
-            stored_as=self.method,
+            self.config, self.names, self.adapted(weights), self.device, self.dtype, finish, shard=self.shard
         )
         return model.requires_grad_(False)
 
@@ -121,15 +136,30 @@ class RunnerConfig:
             return int8.METHOD.pack(module)
         return module.requires_grad_(False).to(self.device, self.activations)
 
-    def _finish(self, weights: Weights, path: str, module: nn.Module) -> nn.Module:
+    def _finish(self, weights: Weights, method: LinearMethod, path: str, module: nn.Module) -> nn.Module:
         if isinstance(module, Router) and isinstance(weights, RandomWeights):
             return SkewedRouter(module, path)
         if isinstance(module, RMSNorm):
             module.fold_offset()
         if not isinstance(module, Projection):
             return module
-        method = UNQUANTIZED if ".adapter_" in path else self.method.at(path)
+        if isinstance(module, QuantizedLinear):  # as the checkpoint has it
+            module.dtype = self.activations
+            return Packed(module.encoded, module.bias) if self.packs else module
+        method = UNQUANTIZED if ".adapter_" in path else method.at(path)
         return method.pack(module) if self.packs else method.load(module, self.activations)
+
+    def _stored_bits(self, weights: Weights) -> dict[str, float]:
+        """For each weight of every tensor that the checkpoint holds, once it is loaded."""
+        model = build_empty(tied_as_stored(self.config, self.names, weights))
+        found = {}
+        for key, pieces in layout(model, self.names, weights.shapes).items():
+            bits = [weights.encoded_bits.get(piece.name, 0) for piece in pieces]
+            if all(bits) and isinstance(model.get_submodule(key.rpartition(".")[0]), Projection):
+                found[key] = max(bits)
+            elif self.method.prequantized:
+                found[key] = UNQUANTIZED.bits(self.dtype)
+        return found
 
     def _remedy(self, config: ModelConfig, free: float) -> str:
         smaller = (each for each in (int8.METHOD, int4.METHOD) if not self.method.prequantized)
@@ -144,11 +174,14 @@ class RunnerConfig:
         return remedy + (", or more GPUs with tensor_parallel" if self.device.type == "cuda" else "")
 
 
-def weight_bytes(config: ModelConfig, dtype: torch.dtype, method: LinearMethod) -> float:
+def weight_bytes(
+    config: ModelConfig, dtype: torch.dtype, method: LinearMethod, stored: Mapping[str, float] | None = None
+) -> float:
+    """`stored` has the bits of any tensors that `method` does not decide."""
     model, bits = build_empty(config), 0.0
     # A tied head takes memory of its own once it is quantised.
-    for name, parameter in model.named_parameters(remove_duplicate=method.at("head") is UNQUANTIZED):
+    for name, parameter in model.named_parameters(remove_duplicate=method.at("head") == UNQUANTIZED):
         path = name.rpartition(".")[0]
         own = method.at(path) if isinstance(model.get_submodule(path), Projection) else UNQUANTIZED
-        bits += parameter.numel() * own.bits(dtype)
+        bits += parameter.numel() * (stored or {}).get(name, own.bits(dtype))
     return bits / 8

@@ -8,8 +8,8 @@ import torch
 from redraft.checkpoint.checkpoint import RECORD_FILE, RECORD_VERSION, describe_checkpoint
 from redraft.checkpoint.tokenizer import MASK_NAMES
 from redraft.checkpoint.weights import StoredWeights, read_all
+from redraft.checkpoint.writing import copy_description, save_weights
 from redraft.errors import require
-from redraft.training.output import copy_description, save_weights
 from redraft.training.source import require_unquantized
 from redraft.utils.files import locked, new_folder, read_json, write_json
 

@@ -131,6 +131,13 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextmanager
+def claim_folder(path: Path) -> Iterator[Path]:
+    """`new_folder`, kept from other runs meanwhile."""
+    with locked(path), new_folder(path) as draft:
+        yield draft
+
+
 def copy_file(source: Path, target: Path) -> None:
     with replacing(target) as draft:
         shutil.copyfile(source, draft)

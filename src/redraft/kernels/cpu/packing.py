@@ -1,5 +1,7 @@
 """Lays a matrix out in the panels that the register tile reads."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,11 +12,13 @@ from redraft.kernels.cpu import matmul
 from redraft.kernels.cpu.simd import BFLOAT16_DOT, LANES
 from redraft.kernels.cpu.threads import thread_count
 from redraft.kernels.cpu.tile import CACHE_LINE, PANEL
-from redraft.kernels.quantization import Mode, hadamard_rotate, quantize_rows
+from redraft.kernels.quantization import Encoded, Mode, Quantized, encode
 
 Array = NDArray[np.float32]
 ONE_MATRIX = np.zeros(0, np.int64)
 HELD_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+# How `coded_tile` is told what a word holds.
+WORDS = {torch.uint8: torch.uint32, torch.int8: torch.int32, torch.float8_e4m3fn: torch.float32}
 
 
 class PackedMatrix:
@@ -24,24 +28,43 @@ class PackedMatrix:
     an MLP's gates meets its up projection in one tile.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, mode: Mode | None = None) -> None:
-        experts = weight.detach().view(-1, *weight.shape[-2:])
-        self.outputs = experts.shape[1]
+    def __init__(
+        self, weight: Tensor | Encoded, bias: Tensor | None = None, mode: Mode | None = None
+    ) -> None:
+        """With `mode`, unquantised weights are quantised first."""
+        if mode and isinstance(weight, Tensor):
+            weight = encode(weight, mode, rotated=True)
+        self.lines: NDArray | None = None  # [experts, panels, groups, 2 * PANEL]
+        self.column_order: NDArray[np.int32] | None = None  # [experts, columns]
+        if isinstance(weight, Tensor):
+            experts = weight.detach().reshape(-1, *weight.shape[-2:])
+            [self.panels] = _stacked(
+                len(experts), ([_in_panels(each, _depth(each.dtype))] for each in experts)
+            )
+            self.outputs = experts.shape[1]
+        else:
+            self._take_encoded(weight)
         self.bias = np.zeros(0, np.float32)
         if bias is not None:
             self.bias = as_array(_in_panels(bias.detach().float()[:, None], 1).flatten())
-        stacks: list[Tensor] = []
-        for index, matrix in enumerate(experts):
-            parts = _quantized(matrix, mode) if mode else [_in_panels(matrix, _depth(matrix.dtype))]
-            stacks = stacks or [aligned_empty((len(experts), *part.shape), part.dtype) for part in parts]
-            for stack, part in zip(stacks, parts, strict=True):
-                _as_words(stack[index]).copy_(_as_words(part))
-        self.panels = as_array(stacks[0].flatten(3))  # [experts, panels, steps, a step of each column]
-        self.lines = as_array(stacks[1].flatten(3)) if mode else None  # [experts, panels, groups, 2 * PANEL]
+
+    def _take_encoded(self, encoded: Encoded) -> None:
+        experts, rotated, order = encoded
+        if experts.codes.ndim == 2:
+            experts = experts.map(lambda part: part[None])
+        count, self.outputs, columns = experts.codes.shape
+        if columns % 4:  # the codes are padded to a whole word, so the inputs must be too
+            order = torch.arange(columns + -columns % 4).clamp(max=columns - 1)
+        if order is not None:
+            self.column_order = order.int().expand(count, -1).numpy()
+        lay_out = _for_integer_tile if rotated else _for_coded_tile
+        self.panels, self.lines = _stacked(count, (lay_out(experts.select(index)) for index in range(count)))
 
     def multiply(
         self, x: Array, bounds: NDArray[np.int64] = ONE_MATRIX, activation: str | None = None
     ) -> Array:
+        if (order := self.column_order) is not None:
+            x = np.take_along_axis(x, order.repeat(np.diff(bounds), axis=0) if len(bounds) else order, axis=1)
         y = matmul.product(
             x, self.panels, self.lines, self.bias, bounds, matmul.GATES[activation], thread_count()
         )
@@ -70,14 +93,40 @@ def _depth(dtype: torch.dtype) -> int:
     return 2 if dtype == torch.bfloat16 and BFLOAT16_DOT else 1
 
 
-def _quantized(matrix: Tensor, mode: Mode) -> list[Tensor]:
-    codes, scales, offsets = quantize_rows(matrix, mode, hadamard_rotate)
+def _stacked(count: int, experts: Iterable[list[Tensor]]) -> list[NDArray]:
+    """Each of the experts' parts as [experts, panels, steps, a step of each column]."""
+    stacks: list[Tensor] = []
+    for index, parts in enumerate(experts):
+        stacks = stacks or [aligned_empty((count, *part.shape), part.dtype) for part in parts]
+        for stack, part in zip(stacks, parts, strict=True):
+            _as_words(stack[index]).copy_(_as_words(part))
+    return [as_array(stack.flatten(3)) for stack in stacks]
+
+
+def _for_integer_tile(matrix: Quantized) -> list[Tensor]:
+    codes, scales, offsets = matrix
     if offsets is None:  # int8, made unsigned, is one group with an offset
         codes, scales, offsets = codes.view(torch.uint8) ^ 128, scales[:, None], -128 * scales[:, None]
     else:
         codes = codes.view(torch.int8)
-    lines = torch.stack([_in_panels(scales, 1), _in_panels(offsets, 1)], dim=2)
-    return [_in_panels(codes, 4), lines]
+    return [_in_panels(codes, 4), _lines(scales, offsets)]
+
+
+def _for_coded_tile(matrix: Quantized) -> list[Tensor]:
+    codes = matrix.unpacked_codes().view(torch.uint8)
+    octets = (
+        codes[:, ::2] | codes[:, 1::2] << 4 if matrix.bits == 4 else F.pad(codes, (0, -codes.shape[1] % 4))
+    )
+    words = _in_panels(octets.contiguous().view(torch.int32), 1).view(WORDS[matrix.codes.dtype])
+    scales = matrix.scales.float().reshape(len(codes), -1)
+    return [
+        words,
+        _lines(scales, torch.zeros_like(scales) if matrix.offsets is None else matrix.offsets.float()),
+    ]
+
+
+def _lines(scales: Tensor, offsets: Tensor) -> Tensor:
+    return torch.stack([_in_panels(scales, 1), _in_panels(offsets, 1)], dim=2)
 
 
 def _in_panels(matrix: Tensor, depth: int) -> Tensor:
@@ -92,4 +141,4 @@ def _in_panels(matrix: Tensor, depth: int) -> Tensor:
 
 def _as_words(panels: Tensor) -> Tensor:
     """A step is copied several times faster as one word than as its bytes."""
-    return panels.view(torch.int32) if panels.shape[-1] > 1 else panels
+    return panels.view(torch.int32) if panels.shape[-1] * panels.itemsize == 4 else panels

@@ -65,8 +65,10 @@ def grouped_tiling(pairs_an_expert: float, gated: bool, work: Work) -> Tiling:
     if work.activation_bits == 32:
         return Tiling(ROTATED_ROWS if work.rotates else 64, 16, 64, 8, 2)
     if work.activation_bits == 8:
+        if not work.hopper:
+            return Tiling(64, 64, eight_bit.GROUP, 8, 3)  # four warps would spill
         # Three such programs share a multiprocessor. Each item of work unpacks 4-bit weights anew.
-        if pairs_an_expert > (16 if bits == 4 else 48) or not work.hopper:
+        if pairs_an_expert > (16 if bits == 4 else 48):
             return Tiling(64, 64, eight_bit.GROUP, 4, 4)
         return Tiling(128, 32, eight_bit.GROUP, 4, 3)
     if work.rotates:
@@ -78,7 +80,7 @@ def grouped_tiling(pairs_an_expert: float, gated: bool, work: Work) -> Tiling:
     if pairs_an_expert <= 4:
         if bits == 16:
             return Tiling(64, 16, 128, 4, 3)
-        return Tiling(32, 16, 256, 2, 3) if gated else Tiling(64, 16, 128, 2, 3)
+        return Tiling(32, 16, 256 if work.hopper else 128, 2, 3) if gated else Tiling(64, 16, 128, 2, 3)
     if not work.hopper or (work.by_group and bits == 8):
         return Tiling(64, 64, 128, 8, 3)  # four warps would spill
     if bits == 4:

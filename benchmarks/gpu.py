@@ -36,7 +36,7 @@ CASES = {
         ("llada2-mini", "fp8"): 5.7,
     },
     "dense": {("llada-8b", None): 15.0},
-    "new": {("diffusiongemma-26b", None): 48.6, ("nemotron-8b", None): 15.9, ("fast-dllm-v2-7b", None): 14.1},
+    "new": {("diffusiongemma-26b", None): 50.1, ("nemotron-8b", None): 15.9, ("fast-dllm-v2-7b", None): 14.1},
 }
 # (prompt, output, steps a block). The first two are the requests that DMax and RDD were timed on.
 REQUESTS = {"moe": (96, 320, 6), "dense": (1024, 256, 8), "new": (256, 256, 8)}

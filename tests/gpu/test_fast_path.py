@@ -76,6 +76,13 @@ def test_8_bit_activations_that_fail_the_trial_give_way_to_16(monkeypatch, caplo
     assert "without 8-bit activations" in caplog.text
 
 
+@pytest.mark.parametrize("family", ["llada", "nemotron"])
+def test_a_trial_may_go_on_from_the_keys_of_the_one_before(family, monkeypatch):
+    """As the last does on a card. Here the pool is too small for those lengths."""
+    monkeypatch.setattr("redraft.runner.warmup.TRIALS", ((9, 9, 4), (9, 3, 3)))
+    assert isinstance(fastest_runner(engine_checks.unpacked_llm(family).engine.runner), TritonRunner)
+
+
 def test_the_trial_catches_a_kernel_that_reads_the_step_before(monkeypatch):
     plain = engine_checks.unpacked_llm("sdar", kv_tokens=8).engine.runner
     fused, step = TritonRunner(plain.model, plain.pool), trial_step(plain.model.config, 3, 3, 3)

@@ -121,10 +121,10 @@ def build_engine(
     if ranks > 1:
         runner = TensorParallelRunner(runner_config, weights, ranks)
     else:
+        # The drafter passes through float32, so it goes first, while memory is still empty.
+        loaded = stored_drafter and runner_config.load_drafter(stored_drafter.load(checkpoint))
         runner = runner_config.load(weights, runner_config.pool_size(weights))
-        if stored_drafter:
-            drafter = runner_config.load_drafter(stored_drafter.load(checkpoint), weights, runner)
-            drafter.digest = stored_drafter.digest
+        drafter = runner_config.draft_runner(loaded, weights, runner) if loaded else None
     shares = settings.prefix_cache and checkpoint.config.attention == "block_causal"
     scheduler = Scheduler(
         runner.kv_tokens,
@@ -133,7 +133,7 @@ def build_engine(
         CACHED_PREFIXES * shares,
         runner.copy_slots,
     )
-    return Engine(runner, scheduler, drafter), runner_config
+    return Engine(runner, scheduler, drafter), replace(runner_config, drafter=stored_drafter)
 
 
 def calibration_texts(checkpoint: Checkpoint, settings: EngineSettings) -> list[Text]:

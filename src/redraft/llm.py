@@ -77,7 +77,7 @@ class LLM:
 
     @property
     def drafter_digest(self) -> str | None:
-        drafter = self.engine.drafter or self._runner_config.draft_adapter
+        drafter = self._runner_config.drafter or self._runner_config.draft_adapter
         return drafter.digest if drafter else None
 
     @property

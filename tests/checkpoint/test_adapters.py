@@ -8,6 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from redraft import LLM, RedraftError
+from redraft.checkpoint.checkpoint import describe_checkpoint
+from redraft.checkpoint.quantized_weights import open_weights
+from redraft.checkpoint.weights import read_all
 from support import GOLDEN, golden_llm, random_llama, write_rows
 
 peft = pytest.importorskip("peft")
@@ -76,10 +79,6 @@ def test_it_is_merged_before_quantising_and_saving(llama, adapted, tmp_path):
 
 
 def test_on_a_quantised_base_only_the_adapted_matrices_are_expanded(llama, tmp_path):
-    from redraft.checkpoint.checkpoint import describe_checkpoint
-    from redraft.checkpoint.quantized_weights import open_weights
-    from redraft.checkpoint.weights import read_all
-
     LLM(llama, quantize="int4").save(tmp_path / "saved")
     model = random_llama(tmp_path / "base")
     model.load_state_dict(read_all(open_weights(describe_checkpoint(tmp_path / "saved"))))

@@ -2,18 +2,21 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import tqdm
+from safetensors.torch import save_file
 
 from redraft import LLM, RedraftError
 from redraft.checkpoint.checkpoint import describe_checkpoint, open_checkpoint
 from redraft.training.recipe import load_recipe
 from redraft.training.trainer import Trainer
-from support import edited_copy, golden_llm, write_rows
+from support import GOLDEN, edited_copy, golden_llm, write_rows
 
 MODEL, COMMIT = "someone/model", "a" * 40
 
@@ -157,3 +160,50 @@ def test_the_hubs_refusals_are_told_apart(hub):
     hub.gated = True
     with pytest.raises(RedraftError, match=r"is gated; accept its terms at \S+someone/model.*hf auth login"):
         open_checkpoint(MODEL, revision="v1")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["generate", "a"], ["chat"], ["bench"], ["check"], ["eval", "--limit", 1],
+        ["tune", "--data", "rows.jsonl", "--max-loss", 100], ["serve", "--port", 0], ["quantize", "--output", "out"],
+        ["convert", "--output", "out"],
+        ["distill", "--prompts", "rows.jsonl", "--output", "out"],
+        ["train", "--data", "rows.jsonl", "--output", "out"],
+    ],
+    ids=lambda command: command[0],
+)  # fmt: skip
+def test_every_command_asks_for_the_revision(command, hub, redraft, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b"}])
+    outcome = redraft(*command, "--model", MODEL, "--revision", "v2")
+    assert outcome.status == 1 and "no revision 'v2'" in outcome.err
+
+
+def test_new_weights_and_adapters_come_from_a_revision_too(hub):
+    module = "base_model.model.model.layers.0.mlp.down_proj"
+    factors = {f"{module}.lora_A.weight": torch.ones(1, 80), f"{module}.lora_B.weight": torch.ones(48, 1)}
+    save_file(factors, hub.folder / "adapter_model.safetensors")
+    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 1}')
+    llm = LLM(MODEL, revision="v1", device="cpu")
+    with pytest.raises(RedraftError, match="no revision 'v2'"):
+        llm.update_weights(MODEL, revision="v2")
+    assert not LLM(MODEL, adapter=f"{MODEL}@v1", device="cpu").logits([3, 4]).allclose(llm.logits([3, 4]))
+    with pytest.raises(RedraftError, match="no revision 'v2'"):
+        LLM(MODEL, adapter=f"{MODEL}@v2")
+
+
+def test_an_unreadable_format_or_a_foreign_adapter_is_refused_before_the_download(hub):
+    with pytest.raises(RedraftError, match="does not fit this model"):
+        LLM(MODEL, adapter=GOLDEN / "nemotron" / "linear_spec_lora")
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    restate(hub, quantization_config={"quant_method": "gptq", "bits": 3})
+    with pytest.raises(RedraftError, match="bits=3"):
+        LLM(MODEL)
+    assert "model.safetensors" not in hub.sent
+
+
+def test_the_default_model_starts_from_the_cache_without_asking_the_hub(hub, monkeypatch):
+    monkeypatch.setattr("redraft.checkpoint.hub.DEFAULT_MODEL", MODEL)
+    folder = open_checkpoint(MODEL).folder
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("it asked"))
+    assert open_checkpoint(MODEL).folder == folder

@@ -14,11 +14,10 @@ from redraft.checkpoint.model_loader import load_model
 from redraft.checkpoint.quantized_weights import open_weights
 from redraft.checkpoint.shard import Shard
 from redraft.checkpoint.weights import read_all
-from redraft.kernels.quantization import Quantized
 from redraft.models.layers import Projection
 from redraft.quantization.formats.codes import Codes
-from redraft.quantization.linear import QuantizedLinear
 from redraft.quantization.packed import Packed
+from redraft.runner.packing import pack_text
 from support import GOLDEN, edited_copy
 
 WRITTEN = Path(__file__).parent / "written"
@@ -97,6 +96,18 @@ def test_two_ranks_agree_with_the_library(tmp_path):
         assert_as_expected(llm, name)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["gptq-4-g32-act-order", "gptq-8-by-row", "fp8-blocks", "compressed-nvfp4"])
+def test_the_triton_kernels_multiply_them(name, tmp_path):
+    pytest.importorskip("triton")
+    from redraft.runner.triton_runner import TritonRunner
+
+    llm = LLM(written(name, tmp_path), fused=False, dtype="float32", kv_tokens=32)
+    plain, step = llm.engine.runner, pack_text([3, 4, 5], llm.config)
+    expected, ours = (runner.run(step)[1] for runner in (plain, TritonRunner(plain.model, plain.pool)))
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+
+
 def test_matrices_that_are_fused_may_differ_in_their_order(tmp_path):
     def reverse_keys(weights):
         name = "model.layers.0.self_attn.k_proj.g_idx"
@@ -129,7 +140,7 @@ def test_stacked_experts_may_be_in_fp8(tmp_path):
     ours = LLM(edited_copy("diffusion_gemma", tmp_path / "a", config, quantise), fused=False)
     expected = LLM(edited_copy("diffusion_gemma", tmp_path / "b", {}, lambda each: quantise(each, True)))
     experts = ours.engine.runner.model.layers[0].mlp.experts_down
-    assert isinstance(experts, QuantizedLinear) and isinstance(experts.encoded.weight, Quantized)
+    assert experts.encoded.weight.codes.dtype == torch.float8_e4m3fn
     torch.testing.assert_close(ours.logits(range(5, 25)), expected.logits(range(5, 25)), atol=1e-3, rtol=0)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class StoredDrafter:
             require(key in config, f"{folder / CONFIG_FILE} lacks {key}; restore it")
         return cls(folder, config)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return DIGEST_PREFIX + hashlib.sha256((self.folder / WEIGHTS_FILE).read_bytes()).hexdigest()
 

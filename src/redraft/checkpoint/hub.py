@@ -7,10 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from redraft import DEFAULT_MODEL
 from redraft.data.formats import HUB_ID
 from redraft.errors import RedraftError, one_line, require
 
 log = logging.getLogger(__name__)
+
+DEFAULT_MODEL_FILES = (
+    "config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json",
+)  # fmt: skip
 
 
 class Repository(NamedTuple):
@@ -22,6 +27,8 @@ class Repository(NamedTuple):
 
         If the hub cannot be reached, the cache serves as long as it lacks nothing `needed`.
         """
+        if self == (DEFAULT_MODEL, None) and (folder := _cached_default_model()):
+            return folder
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import tqdm
 
@@ -74,6 +81,14 @@ class Repository(NamedTuple):
         )
 
 
+def _cached_default_model() -> Path | None:
+    """The hub is not asked for a newer one, which the packaged drafter would not fit. So it starts sooner."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = [try_to_load_from_cache(DEFAULT_MODEL, name) for name in DEFAULT_MODEL_FILES]
+    return Path(found[0]).parent if all(isinstance(path, str) for path in found) else None
+
+
 def find_folder(name: str | Path, what: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:
     """A folder, or a hub id's files. The id may be followed by a folder within it, and then by @revision."""
     if (folder := Path(name).expanduser()).is_dir():
@@ -87,6 +102,13 @@ def find_folder(name: str | Path, what: str, needed: Sequence[str], optional: Se
     )
     needed, optional = (["/".join([*within, file]) for file in files] for files in (needed, optional))
     return Repository(hub_id, revision or None).fetch(needed, optional, with_bar=True).joinpath(*within)
+
+
+def cache_folder() -> Path:
+    """For what is derived from checkpoints. Deleting it costs only time."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    return Path(HF_ASSETS_CACHE, "redraft")
 
 
 def cached_id(folder: Path) -> str | None:

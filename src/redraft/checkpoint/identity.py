@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.checkpoint.hub import cache_folder
 from redraft.checkpoint.weights import shard_names
 from redraft.errors import RedraftError
 from redraft.utils.files import read_json, write_json
@@ -38,13 +39,6 @@ def model_identity(checkpoint: Checkpoint) -> Identity:
         "the chat template": digest([tokenizer.template, tokenizer.template_options]),
         "the end tokens": list(checkpoint.stop_ids),
     } | {f"the model's {name}": value for name, value in settings_identity(checkpoint.config).items()}
-
-
-def cache_folder() -> Path:
-    """For what is derived from checkpoints. Deleting it costs only time."""
-    from huggingface_hub.constants import HF_ASSETS_CACHE
-
-    return Path(HF_ASSETS_CACHE, "redraft")
 
 
 def _cached_tensor_digests(path: Path) -> dict[str, str]:

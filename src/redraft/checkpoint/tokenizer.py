@@ -62,10 +62,9 @@ class Tokenizer:
     def load(cls, folder: Path, **template_options: Any) -> "Tokenizer":
         described = read_json(folder / "config.json")
         loaded = load_pretrained(folder, described)
-        named_tokens = {key: text for key, text in loaded.special_tokens_map.items() if isinstance(text, str)}
-        tokenizer = cls(loaded.backend_tokenizer, named_tokens, loaded.chat_template, template_options)
+        tokenizer = cls(loaded.backend, loaded.named_tokens, loaded.chat_template, template_options)
         tokenizer.prepends_bos = described.get("model_type") == "Dream"  # as its authors' code does
-        tokenizer.declared_special = set(loaded.all_special_tokens)
+        tokenizer.declared_special = set(loaded.special_tokens)
         return tokenizer
 
     def save_backend(self, path: Path) -> None:

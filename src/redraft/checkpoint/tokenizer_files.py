@@ -1,14 +1,63 @@
 """Reads a checkpoint's tokenizer files through transformers, which knows every layout they have had."""
 
+import hashlib
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import tokenizers
+
+from redraft.checkpoint.hub import cache_folder
 from redraft.errors import RedraftError, one_line, require
-from redraft.utils.files import read_json
+from redraft.utils.files import read_json, write_json
+from redraft.utils.identity import DIGEST_PREFIX, digest
+
+CACHE_VERSION = 1
+FILES = (
+    "tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.model", "tekken.json", "chat_template*",
+    "additional_chat_templates/*",
+)  # fmt: skip
+CONFIG_KEYS = ("model_type", "tokenizer_class", "transformers_version")
 
 
-def load_pretrained(folder: Path, described: dict[str, Any]) -> Any:
-    """`described` is the model's config.json."""
+class LoadedTokenizer(NamedTuple):
+    backend: tokenizers.Tokenizer
+    named_tokens: dict[str, str]
+    chat_template: str | dict[str, str] | None
+    special_tokens: list[str]
+
+
+def load_pretrained(folder: Path, described: dict[str, Any]) -> LoadedTokenizer:
+    """`described` is the model's config.json. transformers is slow, so what it makes of the files is kept."""
+    files = {path for pattern in FILES for path in folder.glob(pattern) if path.is_file()}
+    contents = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    versions = CACHE_VERSION, version("transformers"), tokenizers.__version__
+    key = digest([versions, contents, [described.get(each) for each in CONFIG_KEYS]])
+    entry = cache_folder() / "tokenizers" / f"{key.removeprefix(DIGEST_PREFIX)}.json"
+    # A cache that is damaged, full or read-only costs only time. tokenizers raises nothing narrower.
+    with suppress(Exception):
+        return _restored(read_json(entry))
+    loaded = _through_transformers(folder, described)
+    kept = {
+        "backend": loaded.backend_tokenizer.to_str(),
+        "splits_special": loaded.backend_tokenizer.encode_special_tokens,
+        "named": {name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)},
+        "template": loaded.chat_template,
+        "special": loaded.all_special_tokens,
+    }
+    with suppress(OSError):
+        write_json(entry, kept)
+    return _restored(kept)
+
+
+def _restored(kept: dict[str, Any]) -> LoadedTokenizer:
+    backend = tokenizers.Tokenizer.from_str(kept["backend"])
+    backend.encode_special_tokens = kept["splits_special"]
+    return LoadedTokenizer(backend, kept["named"], kept["template"], kept["special"])
+
+
+def _through_transformers(folder: Path, described: dict[str, Any]) -> Any:
     import transformers
 
     whole = (folder / "tokenizer.json").exists()

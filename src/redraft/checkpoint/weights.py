@@ -16,6 +16,7 @@ from redraft.kernels.quantization import Encoded
 from redraft.quantization.formats.format import Part
 from redraft.utils.files import read_json
 
+MAPPED_FROM_BYTES = 2**22
 INDEX_FILE = "model.safetensors.index.json"
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
@@ -66,8 +67,12 @@ class SafetensorsFiles:
 
     def read_into(self, target: Tensor, name: str, part: Part = ()) -> None:
         path, file = self._files[name]
-        # Only through a mapping does safetensors read less than the whole tensor.
-        target.copy_(safe_open(path, "pt").get_slice(name)[part] if part else file.get_tensor(name))
+        if not part and target.nbytes < MAPPED_FROM_BYTES:
+            target.copy_(file.get_tensor(name))
+            return
+        # A mapping saves a copy, and reads only the part. It is closed at once, so its pages do not add up.
+        mapped = safe_open(path, "pt")
+        target.copy_(mapped.get_slice(name)[part] if part else mapped.get_tensor(name))
 
     def read(self, name: str) -> Tensor:
         return self._files[name][1].get_tensor(name)

@@ -1,6 +1,8 @@
 """The `redraft` command. Each command imports what it needs when it runs, so `--help` needs no torch."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
@@ -31,6 +33,9 @@ app.command("eval")(expand_groups(evaluate.evaluate))
 
 def main() -> NoReturn:
     logging.basicConfig(format="redraft: %(message)s")
+    atexit.register(
+        gc.freeze
+    )  # or Python spends its last half second collecting what the system frees anyway
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the answer
     try:

@@ -13,6 +13,7 @@ from typer import Option
 from redraft import DEFAULT_MODEL
 from redraft.errors import RedraftError, one_line, require
 from redraft.utils.files import decode_text
+from redraft.utils.modules import importing
 
 if TYPE_CHECKING:
     from redraft.batch.cluster import Cluster
@@ -34,6 +35,7 @@ PromptColumn = Annotated[
 ResponseColumn = Annotated[str | None, Option(help="The answers' column, if it has another name.")]
 Raw = Annotated[bool, Option("--raw", help="Skip the chat template.")]
 RunCode = Annotated[bool, Option("--run-code", help="Let the model's code run on this machine.")]
+Revision = Annotated[str | None, Option(help="A hub model's branch, tag or commit.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]")]
 Decoder = Annotated[
     str | None,
@@ -53,7 +55,7 @@ class ModelFlags:
     model: Annotated[
         str | None, Option(help=f"A hub id, a folder, tiny or tiny-base.  [default: {DEFAULT_MODEL}]")
     ] = None
-    revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
+    revision: Revision = None
     adapter: Annotated[str | None, Option(help="A PEFT LoRA for the model: a folder or a hub id.")] = None
     drafter: Annotated[
         str | None, Option(help="A folder, a hub id or none.  [default: the model's own, if it has one]")
@@ -78,7 +80,8 @@ class ModelFlags:
     fused: Annotated[bool, Option(help="Use Redraft's own kernels, not plain PyTorch.")] = True
 
     def load(self) -> "LLM":
-        from redraft.llm import LLM
+        with importing():
+            from redraft.llm import LLM
 
         return LLM(**self.given())
 

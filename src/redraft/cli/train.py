@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from redraft.cli.flags import ROW_FORMATS, Device, PromptColumn, ResponseColumn
+from redraft.cli.flags import ROW_FORMATS, Device, PromptColumn, ResponseColumn, Revision
 from redraft.training.drafter.recipe import DrafterRecipe
 from redraft.training.recipe import load_recipe, read_settings
 from redraft.utils.settings import build
@@ -14,7 +14,7 @@ from redraft.utils.settings import build
 @dataclass(frozen=True)
 class RecipeFlags:
     model: Annotated[str | None, Option(help="The checkpoint to start from.")] = None
-    revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
+    revision: Revision = None
     data: Annotated[str | None, Option(help=f"Rows with messages, or prompt and response: {ROW_FORMATS}")] = (
         None
     )

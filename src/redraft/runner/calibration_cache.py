@@ -10,7 +10,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from redraft.checkpoint.checkpoint import Checkpoint
-from redraft.checkpoint.identity import cache_folder, model_identity
+from redraft.checkpoint.hub import cache_folder
+from redraft.checkpoint.identity import model_identity
 from redraft.checkpoint.quantized_weights import QuantizedWeights
 from redraft.checkpoint.weights import SafetensorsFiles, Weights
 from redraft.errors import RedraftError

@@ -12,6 +12,7 @@ from torch import nn
 from redraft.checkpoint.adapted_weights import AdaptedWeights
 from redraft.checkpoint.adapter import Adapter
 from redraft.checkpoint.draft_adapter import WithDraftAdapter
+from redraft.checkpoint.drafter import StoredDrafter
 from redraft.checkpoint.layout import layout
 from redraft.checkpoint.model_loader import ModelReader, build_empty, load_model, read_tensors, tied_as_stored
 from redraft.checkpoint.shard import WHOLE, Shard
@@ -50,6 +51,7 @@ class RunnerConfig:
     shard: Shard = WHOLE
     adapter: Adapter | None = None
     draft_adapter: Adapter | None = None
+    drafter: StoredDrafter | None = None
     calibrated: Path | None = None  # the folder of the weights that it was first given, if they are
 
     @property
@@ -115,7 +117,13 @@ class RunnerConfig:
         fusing = self.fused and device.type == "cuda" and has_fast_bfloat16(device) and find_spec("triton")
         return fastest_runner(runner) if fusing else runner
 
-    def load_drafter(self, drafter: Drafter, weights: Weights, target: ModelRunner) -> DraftRunner:
+    def load_drafter(self, drafter: Drafter) -> Drafter:
+        for path, module in list(drafter.named_modules()):
+            if isinstance(module, Linear):
+                drafter.set_submodule(path, self._for_drafting(module))
+        return drafter.to(self.device)
+
+    def draft_runner(self, drafter: Drafter, weights: Weights, target: ModelRunner) -> DraftRunner:
         if target.model.config.tied:
             head = target.model.embedding.weight.detach()
         else:
@@ -123,12 +131,7 @@ class RunnerConfig:
         with torch.device("meta"):
             common_head = Head(head.shape[1], len(drafter.vocabulary))
         common_head.load_state_dict({"weight": head[drafter.vocabulary]}, assign=True)
-        for path, module in list(drafter.named_modules()):
-            if isinstance(module, Linear):
-                drafter.set_submodule(path, self._for_drafting(module))
-        return DraftRunner(
-            drafter.to(self.device), self._for_drafting(common_head), head.to(self.device), target
-        )
+        return DraftRunner(drafter, self._for_drafting(common_head), head.to(self.device), target)
 
     def _for_drafting(self, module: Linear) -> nn.Module:
         """A draft need not be exact, so on a CPU it is always made in int8."""

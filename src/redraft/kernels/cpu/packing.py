@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from redraft.kernels.cpu import matmul
+from redraft.kernels.cpu.notice import announce_compilation
 from redraft.kernels.cpu.simd import BFLOAT16_DOT, LANES
 from redraft.kernels.cpu.threads import thread_count
 from redraft.kernels.cpu.tile import CACHE_LINE, PANEL
@@ -19,6 +20,8 @@ ONE_MATRIX = np.zeros(0, np.int64)
 HELD_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 # How `coded_tile` is told what a word holds.
 WORDS = {torch.uint8: torch.uint32, torch.int8: torch.int32, torch.float8_e4m3fn: torch.float32}
+
+announce_compilation()
 
 
 class PackedMatrix:

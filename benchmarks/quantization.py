@@ -18,8 +18,7 @@ from redraft.checkpoint.quantized_weights import open_weights
 from redraft.cli.flags import ModelFlags
 from redraft.cli.quantize import quantize
 from redraft.data.rows import read_rows
-from redraft.engine_setup import plan_runner
-from redraft.llm import describe
+from redraft.engine_setup import describe, plan_runner
 from redraft.models.layers import Projection
 from redraft.quantization import methods
 

@@ -5,11 +5,13 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from redraft import DEFAULT_MODEL
 from redraft.checkpoint.adapter import Adapter
-from redraft.checkpoint.checkpoint import Checkpoint
+from redraft.checkpoint.checkpoint import Checkpoint, describe_checkpoint
 from redraft.checkpoint.draft_adapter import (
     choose_draft_adapter,
     is_draft_adapter,
@@ -32,7 +34,7 @@ from redraft.runner.calibration_cache import calibrated_weights, calibrates_by_d
 from redraft.runner.model_runner import ModelRunner
 from redraft.runner.runner_config import RunnerConfig
 from redraft.utils.devices import has_cpu_kernels, pick_device
-from redraft.utils.settings import check_range, check_types, require_known
+from redraft.utils.settings import build, check_range, check_types, require_known
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,13 @@ class EngineSettings:
             self.calibrate is None or self.quantize == "int4",
             "only int4 is calibrated; leave calibrate unset",
         )
+
+
+def describe(model: str | Path = DEFAULT_MODEL, **settings: Any) -> tuple[Checkpoint, EngineSettings]:
+    """What `LLM` would load, given the same arguments. It needs no weights."""
+    own = {key: settings.pop(key, None) for key in ("revision", "block_size", "attention", "grid")}
+    engine_settings = build(EngineSettings, settings, "setting")
+    return describe_checkpoint(model, **own), engine_settings
 
 
 def plan_runner(checkpoint: Checkpoint, settings: EngineSettings) -> RunnerConfig:

@@ -28,13 +28,12 @@ from redraft.engine.prompt import Prompt, as_list, chat_ids, constraint_of, prom
 from redraft.engine.reply import ReplyReader
 from redraft.engine.request import Request
 from redraft.engine.result import Result
-from redraft.engine_setup import EngineSettings, build_engine
+from redraft.engine_setup import EngineSettings, build_engine, describe
 from redraft.errors import RedraftError, require
 from redraft.models.config import Attention, Grid
 from redraft.runner.packing import pack_text
-from redraft.runner.saving import check_saving, write_description, write_weights
+from redraft.runner.saving import save_loaded
 from redraft.utils.devices import describe_machine, return_freed_memory
-from redraft.utils.files import claim_folder, copy_file
 from redraft.utils.settings import build
 
 
@@ -179,17 +178,9 @@ class LLM:
 
     def save(self, folder: str | Path) -> None:
         """Writes this quantised model to a new folder, from which it loads quickly and answers the same."""
-        source, runner_config = self._source, self._runner_config
-        if not source:
+        if not self._source:
             raise RedraftError("these weights came from no checkpoint; write them as one, and quantise that")
-        check_saving(source, runner_config)
-        with claim_folder(Path(folder).expanduser()) as draft:
-            if runner_config.calibrated:
-                for file in runner_config.calibrated.iterdir():
-                    copy_file(file, draft / file.name)
-            else:
-                write_weights(draft, source, runner_config, open_weights(source))
-            write_description(draft, source, runner_config, runner_config.calibrated is not None)
+        save_loaded(Path(folder).expanduser(), self._source, self._runner_config)
 
     def _like_this_one(self, model: str | Path, revision: str | None) -> Checkpoint:
         require(isinstance(model, str | Path), "give a checkpoint, or a mapping from names to tensors")
@@ -264,13 +255,6 @@ class LLM:
                     return
         finally:
             self.engine.cancel([request])
-
-
-def describe(model: str | Path = DEFAULT_MODEL, **settings: Any) -> tuple[Checkpoint, EngineSettings]:
-    """What `LLM` would load, given the same arguments. It needs no weights."""
-    own = {key: settings.pop(key, None) for key in ("revision", "block_size", "attention", "grid")}
-    engine_settings = build(EngineSettings, settings, "setting")
-    return describe_checkpoint(model, **own), engine_settings
 
 
 def encode_prompt(prompt: Prompt, options: Options, checkpoint: Checkpoint) -> tuple[list[int], int]:

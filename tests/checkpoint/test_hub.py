@@ -166,7 +166,7 @@ def test_the_hubs_refusals_are_told_apart(hub):
     "command",
     [
         ["generate", "a"], ["chat"], ["bench"], ["check"], ["eval", "--limit", 1],
-        ["tune", "--data", "rows.jsonl", "--max-loss", 100], ["serve", "--port", 0], ["quantize", "--output", "out"],
+        ["tune", "--data", "rows.jsonl"], ["serve", "--port", 0], ["quantize", "--output", "out"],
         ["convert", "--output", "out"],
         ["distill", "--prompts", "rows.jsonl", "--output", "out"],
         ["train", "--data", "rows.jsonl", "--output", "out"],
@@ -174,7 +174,7 @@ def test_the_hubs_refusals_are_told_apart(hub):
     ids=lambda command: command[0],
 )  # fmt: skip
 def test_every_command_asks_for_the_revision(command, hub, redraft, tmp_path):
-    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b"}])
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"a{number}", "response": "b"} for number in range(200)])
     outcome = redraft(*command, "--model", MODEL, "--revision", "v2")
     assert outcome.status == 1 and "no revision 'v2'" in outcome.err
 

@@ -86,7 +86,7 @@ def _cached_default_model() -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     found = [try_to_load_from_cache(DEFAULT_MODEL, name) for name in DEFAULT_MODEL_FILES]
-    return Path(found[0]).parent if all(isinstance(path, str) for path in found) else None
+    return Path(str(found[0])).parent if all(isinstance(path, str) for path in found) else None
 
 
 def find_folder(name: str | Path, what: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:

@@ -17,8 +17,7 @@ def quantize(
     calibrated = source.quantize == "int4" and source.calibrate is not False
     with claim_folder(output) as folder:
         from redraft.cli.progress import progress_bar
-        from redraft.engine_setup import calibration_texts, plan_runner, prepare_loading
-        from redraft.llm import describe
+        from redraft.engine_setup import calibration_texts, describe, plan_runner, prepare_loading
         from redraft.runner.saving import check_saving, write_description, write_weights
 
         checkpoint, settings = describe(**source.given())

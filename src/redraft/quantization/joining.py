@@ -36,8 +36,8 @@ def _form(encoded: Encoded) -> tuple[object, ...]:
 
 def _joined_order(pieces: Sequence[tuple[Region, Encoded]], experts: tuple[int, ...]) -> Tensor | None:
     """Each expert may have its own, but the pieces of one matrix share their input."""
-    orders = [(region[: len(experts)], encoded.column_order) for region, encoded in pieces]
-    whole = torch.empty(*experts, len(orders[0][1]), dtype=torch.int32)  # type: ignore[arg-type]
+    orders = [(region[: len(experts)], order) for region, (_, _, order) in pieces if order is not None]
+    whole = torch.empty(*experts, len(orders[0][1]), dtype=torch.int32)
     for expert, order in orders:
-        whole[expert] = order  # type: ignore[assignment]
-    return whole if all((whole[expert] == order).all() for expert, order in orders) else None
+        whole[expert] = order
+    return whole if all(whole[expert].eq(order).all() for expert, order in orders) else None

@@ -12,6 +12,7 @@ from redraft.checkpoint.adapter import CONFIG_FILE
 from redraft.checkpoint.checkpoint import Checkpoint
 from redraft.checkpoint.identity import weights_digest
 from redraft.checkpoint.model_loader import ModelReader
+from redraft.checkpoint.quantized_weights import open_weights
 from redraft.checkpoint.weights import Weights
 from redraft.checkpoint.writing import ShardWriter, copy_description, write_record
 from redraft.errors import require
@@ -24,7 +25,7 @@ from redraft.quantization.linear import QuantizedLinear, QuantizedOnLoad
 from redraft.quantization.packed import Packed
 from redraft.runner.calibration import Text, run_texts
 from redraft.runner.runner_config import RunnerConfig
-from redraft.utils.files import copy_file
+from redraft.utils.files import claim_folder, copy_file
 
 Progress = Callable[[int, int], None]  # modules that are written, and how many there are
 
@@ -36,6 +37,18 @@ def check_saving(checkpoint: Checkpoint, runner_config: RunnerConfig) -> None:
     require(
         isinstance(runner_config.method, QuantizedOnLoad), "only a quantised model is saved; set quantize"
     )
+
+
+def save_loaded(folder: Path, checkpoint: Checkpoint, runner_config: RunnerConfig) -> None:
+    """The weights that a runner with this config holds. Quantising them again gives the very same."""
+    check_saving(checkpoint, runner_config)
+    with claim_folder(folder) as draft:
+        if runner_config.calibrated:
+            for file in runner_config.calibrated.iterdir():
+                copy_file(file, draft / file.name)
+        else:
+            write_weights(draft, checkpoint, runner_config, open_weights(checkpoint))
+        write_description(draft, checkpoint, runner_config, runner_config.calibrated is not None)
 
 
 def saved_format(checkpoint: Checkpoint, runner_config: RunnerConfig, calibrated: bool) -> Saved:
@@ -97,7 +110,7 @@ class _ModelWriter:
         for path, module in reader.modules().items():
             if isinstance(module, Projection):
                 self.unwritten[path] = module
-                module.forward = partial(self._apply_once, path)  # type: ignore[method-assign]
+                module.forward = partial(self._apply_once, path)
             else:
                 self._write_plain(path, reader.filled(path, module, self.device, self.dtype).state_dict())
         reader.model.frequencies = reader.model.frequencies.to(self.device)

@@ -24,5 +24,8 @@ class _FirstCompilation(event.Listener):
         pass
 
 
+LISTENER = _FirstCompilation()
+
+
 def announce_compilation() -> None:
-    event.register("numba:compile", _FirstCompilation())
+    event.register("numba:compile", LISTENER)

@@ -142,7 +142,7 @@ class _Emitter:
 
     @property
     def step_bytes(self):
-        return PANEL * (self.weight_type.bitwidth // 8 if self.x_type == types.float32 else 6)
+        return PANEL * (self.weight_type.bitwidth // 8 if self.x_type == types.float32 else 4)
 
     def prefetch(self, step):
         for line in range(0, self.step_bytes, CACHE_LINE):

@@ -193,6 +193,14 @@ def test_tensors_that_do_not_match_are_refused(name, kind, change, message, tmp_
         LLM(written(name, tmp_path, tensors=damage))
 
 
+def test_a_trait_that_a_quantised_checkpoint_leaves_open_is_asked_for(tmp_path, monkeypatch):
+    LLM(GOLDEN / "sdar", block_size=8, quantize="int8").save(tmp_path / "saved")
+    (tmp_path / "saved/redraft.json").unlink()
+    monkeypatch.setattr("redraft.checkpoint.checkpoint.is_small", lambda shapes: False)
+    with pytest.raises(RedraftError, match="--block-size"):
+        LLM(tmp_path / "saved")
+
+
 def test_they_are_not_quantised_a_second_time(tmp_path):
     folder = written("awq", tmp_path)
     with pytest.raises(RedraftError, match="quantised already"):

@@ -11,8 +11,9 @@ from redraft.checkpoint.evidence import gather_evidence
 from redraft.checkpoint.hub import Repository, cached_id
 from redraft.checkpoint.model_loader import published_shapes
 from redraft.checkpoint.probe import SAMPLE_TEXT, is_small, predicts_text
+from redraft.checkpoint.quantized_weights import open_weights
 from redraft.checkpoint.tokenizer import Tokenizer
-from redraft.checkpoint.weights import INDEX_FILE, StoredWeights, shard_names
+from redraft.checkpoint.weights import INDEX_FILE, shard_names
 from redraft.data.formats import HUB_ID
 from redraft.errors import require
 from redraft.models.config import Attention, Grid, ModelConfig
@@ -135,7 +136,7 @@ def _refuse_to_guess(checkpoint: Checkpoint, trait: str) -> None:
     remedy = f"set {trait} (--{trait.replace('_', '-')}): {family.unstated[trait]}"
     small = is_small(published_shapes(config, family.names))
     require(small or checkpoint.downloaded, f"{unknown}; {remedy}")
-    weights, ids = StoredWeights(checkpoint.with_weights().folder), checkpoint.tokenizer.encode(SAMPLE_TEXT)
+    weights, ids = open_weights(checkpoint), checkpoint.tokenizer.encode(SAMPLE_TEXT)
     if small != is_small(weights.shapes):
         return  # they are not this config's weights, which loading reports more usefully
     require(small and not predicts_text(config, family.names, weights, ids), f"{unknown}; {remedy}")

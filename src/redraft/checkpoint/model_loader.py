@@ -18,7 +18,6 @@ from redraft.models.layers import Projection
 from redraft.models.transformer import Transformer
 from redraft.quantization.joining import join
 from redraft.quantization.linear import QuantizedLinear
-from redraft.quantization.unquantized import UNQUANTIZED
 from redraft.utils.devices import return_freed_memory
 
 # Gives the module to use in place of a freshly loaded one, such as its packed form.
@@ -47,9 +46,7 @@ class ModelReader:
         self.pieces = layout(self.model, names, weights.shapes)
         _check_complete(self.model, self.pieces, weights, unused=names.get(UNUSED, ()))
         if shard.ranks > 1:
-            self.pieces = {
-                key: shard.pieces(self.model, key, own, UNQUANTIZED) for key, own in self.pieces.items()
-            }
+            self.pieces = {key: shard.pieces(self.model, key, own) for key, own in self.pieces.items()}
             self.model = build_empty(shard.narrow(config))
 
     def modules(self) -> dict[str, nn.Module]:

@@ -13,7 +13,6 @@ from redraft.errors import require
 from redraft.models.config import LayerSpec, ModelConfig
 from redraft.models.layers import Projection
 from redraft.models.transformer import Transformer
-from redraft.quantization.method import LinearMethod
 
 Sizes = TypeVar("Sizes", ModelConfig, LayerSpec)
 
@@ -60,18 +59,17 @@ class Shard:
             moe=moe,
         )
 
-    def pieces(self, model: Transformer, key: str, whole: list[Piece], method: LinearMethod) -> list[Piece]:
+    def pieces(self, model: Transformer, key: str, whole: list[Piece]) -> list[Piece]:
         """What to read for this rank's part of the whole model's tensor `key`."""
         path, _, kind = key.rpartition(".")
         module = model.get_submodule(path)
         if not isinstance(module, Projection):
             return whole
         axis, kept = self._kept(path, module.weight_shape, model.config)
-        length, stored_length = module.weight_shape[axis], getattr(module, kind).shape[axis]
-        if sum(map(len, kept)) == length or stored_length == 1:
+        length = getattr(module, kind).shape[axis]
+        if sum(map(len, kept)) == length:
             return whole
-        kept = [method.at(path).shard(stretch, length, stored_length) for stretch in kept]
-        return [part for piece in whole for part in _within(piece, axis, stored_length, kept)]
+        return [part for piece in whole for part in _within(piece, axis, length, kept)]
 
     def _kept(self, path: str, shape: tuple[int, ...], config: ModelConfig) -> tuple[int, list[range]]:
         """The axis along which the module's weight is cut, and the stretches that this rank joins."""

@@ -38,7 +38,7 @@ def load(runner_config: RunnerConfig, weights: Weights, meeting: Path) -> ModelR
     dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.ranks)
 
     # Each tries the fast path on its own shard. It pads steps, so all must take it or none.
-    runner = runner_config.load(weights, least_over_ranks(runner_config.pool_size(), device))
+    runner = runner_config.load(weights, least_over_ranks(runner_config.pool_size(weights), device))
     if device.type == "cuda" and not least_over_ranks(type(runner) is not ModelRunner, device):
         runner = ModelRunner(runner.model, runner.pool)
     runner.sum_shards_with(_sum_over_ranks)

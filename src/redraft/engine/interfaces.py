@@ -31,8 +31,6 @@ class Executor(Protocol):
 class Proposer(Protocol):
     """A `DraftRunner`."""
 
-    digest: str  # of the drafter's weights
-
     def has_room(self, request: Request) -> bool: ...
 
     def propose(self, requests: Sequence[Request]) -> list[Proposal]: ...

@@ -37,6 +37,3 @@ class LinearMethod(ABC):
     def unmet_need(self, device: torch.device) -> str | None:
         """Why it cannot run there, and what to do."""
         return None
-
-    def shard(self, kept: range, length: int, stored_length: int) -> range:
-        return kept

@@ -19,8 +19,6 @@ from redraft.runner.packing import sampling_of
 
 
 class DraftRunner:
-    digest = ""
-
     def __init__(self, drafter: Drafter, common_head: nn.Module, head: Tensor, target: ModelRunner) -> None:
         """`common_head` is the target's for the drafter's vocabulary, and `head` all of its weights."""
         self.drafter, self.common_head, self.head, self.target = drafter, common_head, head, target

@@ -33,9 +33,8 @@ app.command("eval")(expand_groups(evaluate.evaluate))
 
 def main() -> NoReturn:
     logging.basicConfig(format="redraft: %(message)s")
-    atexit.register(
-        gc.freeze
-    )  # or Python spends its last half second collecting what the system frees anyway
+    # Or Python spends its last half second collecting what the system frees anyway.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the answer
     try:

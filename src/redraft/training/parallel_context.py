@@ -39,6 +39,9 @@ class ParallelContext:
 
     def destroy(self) -> None:
         if self.size > 1:
+            # Gloo's threads let go of a tensor after its collective has returned. One that does so while
+            # Python exits aborts the process, so the last collective is one that has none.
+            dist.barrier()
             dist.destroy_process_group()
 
     def shard(self, module: nn.Module, in_bfloat16: bool = False) -> None:

@@ -14,15 +14,11 @@ import torch
 from safetensors.torch import load_file
 
 from gpu.kernel_checks import DEVICE, DTYPES, MODES
+from open_rows import open_logits
 from redraft import LLM, Options
-from redraft.decoding.canvas import Canvas
-from redraft.decoding.grid import CAUSAL
-from redraft.decoding.spans import Span
 from redraft.decoding.tree import ROOT, DraftTree
-from redraft.engine.pages import pages_for
 from redraft.runner.kv_cache import KVPool
-from redraft.runner.packing import open_rows, pack, pack_text
-from redraft.runner.self_conditioning import Conditioning
+from redraft.runner.packing import pack_text
 from redraft.runner.triton_runner import TritonRunner
 from redraft.runner.warmup import fastest_runner, trial_step
 from support import ALL_FAMILIES, FAMILIES, GOLDEN, load_shard, mixed_jobs, random_llama, run
@@ -60,32 +56,16 @@ def shard_equals_the_plain_one(family, rank):
         torch.testing.assert_close(fused.run(step)[1], plain.run(step)[1], atol=1e-3, rtol=0)
 
 
-@torch.inference_mode()
-def open_logits(family, context, window, previous_logits=None, adapter=False):
-    runner, ids, first = fused_llm(family).engine.runner, [*context.tolist(), *window.tolist()], len(context)
-    positions = np.arange(len(ids))
-    visible = np.where(positions < first, positions + 1, len(ids))
-    span = Span(0, len(ids), visible, positions[first:], grid=CAUSAL, open_from=first)
-    step = pack([Canvas(ids, len(ids), CAUSAL, 0)], [span], [range(pages_for(len(ids)))])
-    step = step._replace(open=open_rows([span]), adapted=open_rows([span]) if adapter else None)
-    if previous_logits is not None:
-        step = step._replace(conditioning=Conditioning({0: slice(first, len(ids))}, {0: slice(None)}, {0}))
-        soft = runner.model.embedding.expected(previous_logits.to(DEVICE).softmax(dim=-1))
-        runner.soft_embeddings.keep(step.conditioning, soft)
-    fused_llm(family).reset_prefix_cache()
-    return runner.model.logits(runner.run(step)[1]).cpu()
-
-
 def gives_golden_logits(family):
     golden = {name: rows[0] for name, rows in load_file(GOLDEN / family / "expected.safetensors").items()}
     ids, near = golden["input_ids"], partial(torch.testing.assert_close, atol=1e-3, rtol=0)
     if family == "diffusion_gemma":
         canvas, previous = golden["canvas_ids"], golden["self_conditioning_logits"]
-        near(open_logits(family, ids[:3], canvas), golden["logits_short_context"])
-        near(open_logits(family, ids, canvas, previous), golden["logits_self_conditioned"])
+        near(open_logits(fused_llm(family), ids[:3], canvas), golden["logits_short_context"])
+        near(open_logits(fused_llm(family), ids, canvas, previous), golden["logits_self_conditioned"])
     elif family == "nemotron":
-        near(open_logits(family, ids[:24], ids[24:]), golden["logits"][24:])
-        near(open_logits(family, ids[:24], ids[24:], adapter=True), golden["logits_lora"][24:])
+        near(open_logits(fused_llm(family), ids[:24], ids[24:]), golden["logits"][24:])
+        near(open_logits(fused_llm(family), ids[:24], ids[24:], adapter=True), golden["logits_lora"][24:])
     else:
         llm = fused_llm(family)
         llm.reset_prefix_cache()

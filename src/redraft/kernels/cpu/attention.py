@@ -51,8 +51,12 @@ def attend(
     if not apart:
         for thread in numba.prange(threads):
             storing = by_head, scale, norms, rotation, slots, np.empty((2, dim), np.float32), flat
-            first, stop = len(qkv) * thread // threads, len(qkv) * (thread + 1) // threads
-            _rotate_and_store(first, stop, 0, kv_heads, storing, queries, pool)
+            # Head by head, since neighbouring positions' keys share cache lines, which threads must not.
+            first, stop = (
+                kv_heads * len(qkv) * thread // threads,
+                kv_heads * len(qkv) * (thread + 1) // threads,
+            )
+            _rotate_and_store(np.int64(first), np.int64(stop), storing, queries, pool)
     for thread in numba.prange(threads):
         _attend_share(
             apart, by_head, scale, norms, rotation, slots, queries, pool, flat, page_table,
@@ -116,10 +120,10 @@ def _value_at(pool, slot, kv_head, column):
 
 
 @loop
-def _rotate_and_store(first_row, stop_row, first_head, stop_head, storing, queries, pool):
-    for row in range(first_row, stop_row):
-        for kv_head in range(first_head, stop_head):
-            _store(row, kv_head, storing, queries, pool)
+def _rotate_and_store(first, stop, storing, queries, pool):
+    """Of the pairs of a KV head and a position, numbered kv_head * positions + position."""
+    for pair in range(first, stop):
+        _store(pair % queries.shape[1], pair // queries.shape[1], storing, queries, pool)
 
 
 @loop
@@ -171,7 +175,8 @@ def _attend_items(first_item, stop_item, tiles, apart, storing, queries, pool, s
     for item in range(first_item, stop_item):
         tile, kv_head = tiles[item % len(tiles)], item // len(tiles)
         if apart:
-            _rotate_and_store(tile[0], tile[0] + tile[1], kv_head, kv_head + 1, storing, queries, pool)
+            first = kv_head * queries.shape[1] + tile[0]
+            _rotate_and_store(first, first + tile[1], storing, queries, pool)
         following = min(item + 1, stop_item - 1)
         next_tile, next_head = tiles[following % len(tiles)], following // len(tiles)
         _attend_tile(tile, kv_head, next_tile, next_head, queries, pool, seen, room, out)

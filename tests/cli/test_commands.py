@@ -29,6 +29,16 @@ def test_a_pipe_gets_the_text_alone(redraft):
         assert outcome == (0, expected.text + "\n", "")
 
 
+def test_raw_rows_may_hold_token_ids(redraft, tmp_path):
+    prompts = [[5, 6, 7], "hello"]
+    write_rows(tmp_path / "in.jsonl", [{"prompt": prompt} for prompt in prompts])
+    assert redraft("generate", *SMALL, "--raw", "--input", "in.jsonl", "--output", "out.jsonl")[0] == 0
+    expected = [each.text for each in LLM(GOLDEN / "sdar").generate(prompts, max_tokens=8)]
+    assert [row["text"] for row in read_rows(tmp_path / "out.jsonl")] == expected
+    write_rows(tmp_path / "in.jsonl", [{"prompt": [5, 10**6]}])
+    assert "line 1: token ids must be" in redraft("generate", *SMALL, "--raw", "--input", "in.jsonl")[2]
+
+
 def test_a_terminal_gets_the_live_draft_and_then_the_answer():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "redraft", "generate", QUESTION, "--model=tiny", "--decoder=vanilla"]

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from redraft.batch import version_1
 from redraft.checkpoint.identity import model_identity
-from redraft.checkpoint.tokenizer import Messages
 from redraft.data.rows import Row
 from redraft.decoding import parse_decoder
 from redraft.engine.options import Options
+from redraft.engine.prompt import Prompt
 from redraft.engine.request import Result
 from redraft.errors import RedraftError
 from redraft.llm import LLM
@@ -26,23 +26,24 @@ class BatchJob:
         self,
         llm: "LLM | Cluster",
         rows: Sequence[Row],
-        prompt_of: Callable[[Row], str | Messages],
+        prompt_of: Callable[[Row], Prompt],
         options: Options,
     ) -> None:
         self.llm, self.rows, self.options = llm, rows, options
         self.prompts: list[list[int]] = []
-        self._asked: list[str | Messages] = []
-        tokenizer, context = llm.checkpoint.tokenizer, llm.config.context
+        self._asked: list[Prompt] = []
         for row in rows:
             with row.blamed():
                 asked = prompt_of(row)
-                if isinstance(asked, str):
-                    ids = tokenizer.encode(asked, context)
-                else:
-                    ids = tokenizer.encode_chat(asked, row.conversation.template_arguments, context)
-                self.prompts.append(llm.encode(ids, options))
+                self.prompts.append(llm.encode(self._ids_of(row, asked), options))
             self._asked.append(asked)
         self._version_1_prompts = cache(self._encode_as_version_1)
+
+    def _ids_of(self, row: Row, asked: Prompt) -> list[int]:
+        tokenizer, context = self.llm.checkpoint.tokenizer, self.llm.config.context
+        if isinstance(asked, str):
+            return tokenizer.encode(asked, context)
+        return row.token_ids() or tokenizer.encode_chat(asked, row.conversation.template_arguments, context)
 
     def identity(self) -> Identity:
         """All that decides the results."""

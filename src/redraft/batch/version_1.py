@@ -51,6 +51,8 @@ class Encoder:
         )
 
     def prompt(self, row: Row, raw: bool = False, with_answer: bool = False) -> list[int]:
+        if ids := row.token_ids():
+            return ids
         stored = _stored_prompt(row)
         if isinstance(stored, str) and raw:
             return self.tokenizer.encode(stored)

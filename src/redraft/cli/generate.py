@@ -19,7 +19,7 @@ from redraft.cli.flags import (
     ToolFlags,
     checked_options,
 )
-from redraft.data.rows import Columns, Row, read_conversations
+from redraft.data.rows import Columns, Row, check_conversations, read_rows
 from redraft.errors import require
 from redraft.utils.files import claim_output, decode_text, write_json, write_text
 
@@ -66,7 +66,8 @@ def generate(
     require(input or not prompt_column, "--prompt-column needs --input")
     with claim_output(output or trace, overwrite):
         if input:
-            rows = read_conversations(input, Columns(prompt_column))
+            rows = read_rows(input, Columns(prompt_column))
+            check_conversations([row for row in rows if not (raw and row.token_ids())], input)
         else:
             rows = [Row({"prompt": _read_prompt(prompt)}, "the prompt")]
         llm, prompt_of = source.load(), Row.raw_prompt if raw else Row.question
@@ -75,7 +76,8 @@ def generate(
 
             if raw and not llm.tokenizer.template:
                 prompt_of = Row.plain_prompt
-            _answer_rows(GenerateJob(llm, rows, prompt_of, options), output, overwrite, as_json)
+            job = GenerateJob(llm, rows, lambda row: row.token_ids() or prompt_of(row), options)
+            _answer_rows(job, output, overwrite, as_json)
         else:
             _answer_one(llm, prompt_of(rows[0]), given, as_json, trace, overwrite)
 

@@ -4,17 +4,16 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 from redraft.batch.job import BatchJob
-from redraft.checkpoint.tokenizer import Messages
 from redraft.data.rows import Row
 from redraft.engine.options import CHAT_OPTIONS, Options
-from redraft.engine.prompt import ChatIds
+from redraft.engine.prompt import ChatIds, Prompt
 from redraft.engine.result import Result
 from redraft.llm import LLM
 
 
 class GenerateJob(BatchJob):
     def __init__(
-        self, llm: LLM, rows: Sequence[Row], prompt_of: Callable[[Row], str | Messages], options: Options
+        self, llm: LLM, rows: Sequence[Row], prompt_of: Callable[[Row], Prompt], options: Options
     ) -> None:
         plain = replace(
             options, tools=(), tool_choice=None, chat_template_kwargs=None, continue_final_message=False
@@ -36,8 +35,10 @@ class GenerateJob(BatchJob):
             ):
                 yield todo[at], result
 
-    def _as_chat(self, llm: LLM, row: Row, asked: str | Messages, ids: list[int]) -> list[int]:
+    def _as_chat(self, llm: LLM, row: Row, asked: Prompt, ids: list[int]) -> list[int]:
         options = self.options
+        if row.token_ids():
+            return llm.encode(ids, options)  # which refuses options that need a conversation
         if not any(getattr(options, name) for name in CHAT_OPTIONS):
             return ids if isinstance(asked, str) else ChatIds(ids)
         if options.continue_final_message and not isinstance(asked, str):

@@ -79,6 +79,12 @@ class Row:
         question = self.question()
         return question if self.conversation.has_turns or len(question) > 1 else question[0]["content"]
 
+    def token_ids(self) -> list[int] | None:
+        """The prompt, if the row gives it already encoded."""
+        prompt = self.get(*([self.columns.prompt] if self.columns.prompt else PROMPT))
+        encoded = isinstance(prompt, list) and prompt and all(type(each) is int for each in prompt)
+        return prompt if encoded else None
+
     def raw_prompt(self) -> str | list[Message]:
         """The question as text, unless the row itself holds messages."""
         return self.question() if self.conversation.has_turns else self.plain_prompt()

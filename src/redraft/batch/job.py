@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from redraft.batch import version_1
 from redraft.checkpoint.identity import model_identity
+from redraft.checkpoint.tokenizer import Messages
 from redraft.data.rows import Row
 from redraft.decoding import parse_decoder
 from redraft.engine.options import Options
@@ -43,7 +44,9 @@ class BatchJob:
         tokenizer, context = self.llm.checkpoint.tokenizer, self.llm.config.context
         if isinstance(asked, str):
             return tokenizer.encode(asked, context)
-        return row.token_ids() or tokenizer.encode_chat(asked, row.conversation.template_arguments, context)
+        if ids := row.token_ids():
+            return ids
+        return tokenizer.encode_chat(cast(Messages, asked), row.conversation.template_arguments, context)
 
     def identity(self) -> Identity:
         """All that decides the results."""

@@ -144,7 +144,8 @@ def _rows_within(whole: dict[str, Any], known: Collection[str]) -> list[Any]:
         ]
         return tables[0] if len(tables) == 1 else []
     by_column = len(lists) == len(columns) and len(set(map(len, lists))) == 1
-    if by_column and not any(isinstance(cell, dict) for cell in chain(*lists)):
+    token_ids = all(type(cell) is int for cell in chain(*lists))
+    if by_column and not token_ids and not any(isinstance(cell, dict) for cell in chain(*lists)):
         return [dict(zip(whole, cells, strict=True)) for cells in zip(*lists, strict=True)]
     return []
 

@@ -1,6 +1,6 @@
 """Times every feature through the library, the command line and HTTP, and prints Markdown tables.
 
-everything.py [PART ...]    start, decoders, caches, precisions, sizes, files; and peers, if any is named
+The parts are start, decoders, caches, precisions, sizes, families and files; and peers, if any is named.
 """
 
 import argparse
@@ -70,7 +70,7 @@ def rows_file(rows):
 
 
 def random_prompts(count, length):
-    return rng.integers(4, 1500, (count, length)).tolist()
+    return rng.integers(4, 128, (count, length)).tolist()
 
 
 def dense():
@@ -84,7 +84,6 @@ def dense():
 def through_each_interface(settings, cases, clients=64):
     """Each case is (its name, prompts, options). The library and the server are warm; the command is not."""
     settings |= {"prefix_cache": False, "max_batch": clients}
-    warm_up = {"max_tokens": 64, "decoder": "vanilla:steps=2"}
 
     def over_http(prompts, options):
         async def ask(client, prompt):
@@ -95,6 +94,8 @@ def through_each_interface(settings, cases, clients=64):
         asyncio.run(serving.share_out(port, clients, prompts, ask))
 
     llm = LLM(**settings)
+    rule = "entropy_bound" if llm.config.uniform_noise else "vanilla"
+    warm_up = {"max_tokens": 64, "decoder": f"{rule}:steps=2"}
     llm.generate(random_prompts(1, 40), **warm_up)
     library = [timed(llm.generate, prompts, **options) for _, prompts, options in cases]
     del llm
@@ -173,6 +174,21 @@ def sizes():
     through_each_interface({"model": "random:llada2-mini-3"}, cases)
 
 
+def families():
+    """The tests' checkpoints are so small that what surrounds the model shows."""
+    table("Families", "", *INTERFACES)
+    golden, options = Path(__file__).parents[1] / "tests" / "golden", {"max_tokens": 128, "ignore_eos": True}
+    for model, count, decoders in [
+        ("random:diffusiongemma-small", 1, ["entropy_bound:steps=2"]),
+        (golden / "diffusion_gemma", 16, ["entropy_bound:steps=8"]),
+        (golden / "nemotron", 16, ["autoregressive", "threshold", "speculative"]),
+        (golden / "fast_dllm_v2", 16, ["threshold", "rdd"]),
+    ]:
+        prompts, name = random_prompts(count, 64), Path(model).name
+        cases = [(f"`{name}`, `{each}`", prompts, options | {"decoder": each}) for each in decoders]
+        through_each_interface({"model": str(model)}, cases)
+
+
 def files():
     """Short rows get one forward each, so that what surrounds the model shows."""
     table("Files: seconds / peak GB", "", "100 problems", "100 short rows", "100,000 short rows")
@@ -206,7 +222,7 @@ def beside_peers(args):
         show(name, seconds, ", ".join(f"{seconds / own:.1f}x in {mode}" for mode, own in ours.items()))
 
 
-PARTS = {part.__name__: part for part in (start, decoders, caches, precisions, sizes, files)}
+PARTS = {part.__name__: part for part in (start, decoders, caches, precisions, sizes, families, files)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

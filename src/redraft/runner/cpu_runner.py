@@ -117,7 +117,7 @@ class CpuOps(Ops):
 
 
 def expose_children(model: nn.Module) -> None:
-    """torch finds a submodule only once the usual look-up has failed, which costs a small model 2%."""
+    """torch finds a submodule only once the usual look-up has failed, and a forward finds hundreds."""
     for module in model.modules():
         vars(module).update(module.named_children())
 
